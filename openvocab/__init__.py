@@ -1,0 +1,17 @@
+"""Open-vocabulary object detection: find objects from any text prompt."""
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from openvocab.inference.detector import Detector
+
+__all__ = ["Detector"]
+
+
+def __getattr__(name: str) -> Any:
+    # Imported on first use, so that the command line starts at once.
+    if name == "Detector":
+        from openvocab.inference.detector import Detector
+
+        return Detector
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

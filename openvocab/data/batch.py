@@ -1,0 +1,104 @@
+"""A batch of training samples, as detectors receive it."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import default_collate
+
+from openvocab.data.online_vocabulary import BLANK
+from openvocab.data.samples import Sample
+
+
+class Batch(NamedTuple):
+    """B pictures with P prompts each. Their G boxes are in one list, picture by picture; G may be 0.
+
+    pixels: (B, H, W, 3) uint8 BGR.
+    colour: (B, 3, 3) colour jitter; `images` applies it.
+    boxes: (G, 4) xyxy in input pixels.
+    owners: (G,) each box's picture.
+    counts: the number of boxes of each picture, on the host.
+    labels: (G,) each box's column among its picture's prompts, or -1 for a box without a class.
+    pseudo: (G,) whether a model labelled the box.
+    masks: (G, H / 4, W / 4) uint8 coverage from 0 to 255, if the model wants masks.
+    has_mask: (G,) whether the box was labelled with a mask.
+    prompt_ids: (B, P) for the text encoder, on the host. Short vocabularies are padded with the blank.
+    copies: (B, P) how many prompts of a fully padded vocabulary each column stands for: 1 for a real prompt.
+    blank: (B, P) whether the column is padding.
+    areas: (B, T, 4) xyxy of each mosaic tile.
+    unknown: (B, T, P) whether a prompt is no negative on a tile. None if every prompt is one everywhere.
+    skipped: a message for each image that could not be read.
+    """
+
+    pixels: Tensor
+    colour: Tensor
+    boxes: Tensor
+    owners: Tensor
+    counts: list[int]
+    labels: Tensor
+    pseudo: Tensor
+    masks: Tensor | None
+    has_mask: Tensor
+    prompt_ids: Tensor
+    copies: Tensor
+    blank: Tensor
+    areas: Tensor
+    unknown: Tensor | None
+    skipped: list[str]
+
+    def to(self, device: torch.device) -> "Batch":
+        moved = {name: value.to(device, non_blocking=True) for name, value in self._asdict().items() if torch.is_tensor(value)}
+        return self._replace(**moved | {"prompt_ids": self.prompt_ids})
+
+    def images(self) -> Tensor:
+        """(B, 3, H, W) RGB in [0, 1] with the colours jittered, in channels-last layout."""
+        with torch.autocast(self.pixels.device.type, enabled=False):
+            jittered = torch.bmm(self.pixels.flatten(1, 2).float(), self.colour).clamp_(0, 1)
+        return jittered.view(self.pixels.shape).permute(0, 3, 1, 2)
+
+    def known(self, points: Tensor) -> Tensor | None:
+        """(B, N, P) whether each prompt's absence is known at each of the (N, 2) points. None if it is everywhere."""
+        if self.unknown is None:
+            return None
+        areas, points = self.areas[:, None], points[:, None]
+        inside = ((points >= areas[..., :2]) & (points < areas[..., 2:])).all(-1)
+        return torch.bmm(inside.float(), self.unknown.float()) == 0
+
+
+def collate(samples: Sequence[Sample], vocabulary_size: int | None) -> Batch:
+    """vocabulary_size: what each vocabulary is padded to. Equal blanks act as one, so only one is computed."""
+
+    def joined(name: str) -> Tensor:
+        return torch.from_numpy(np.concatenate([getattr(sample, name) for sample in samples]))
+
+    lengths = np.array([len(sample.prompt_ids) for sample in samples])
+    blanks = np.zeros_like(lengths) if vocabulary_size is None else vocabulary_size - lengths
+    width, tiles = (lengths + (blanks > 0)).max(), max(len(sample.areas) for sample in samples)
+    prompt_ids = np.full((len(samples), width), BLANK)
+    areas = np.zeros((len(samples), tiles, 4), np.float32)
+    unknown = np.zeros((len(samples), tiles, width), bool)
+    for at, sample in enumerate(samples):
+        prompt_ids[at, : lengths[at]] = sample.prompt_ids
+        areas[at, : len(sample.areas)] = sample.areas
+        unknown[at, : len(sample.areas), : lengths[at]] = sample.unknown
+    past_end = np.arange(width) - lengths[:, None]
+    counts = [len(sample.boxes) for sample in samples]
+    return Batch(
+        pixels=default_collate([torch.from_numpy(sample.pixels) for sample in samples]),  # straight to shared memory
+        colour=torch.from_numpy(np.stack([sample.colour for sample in samples])),
+        boxes=joined("boxes"),
+        owners=torch.from_numpy(np.repeat(np.arange(len(samples)), counts)),
+        counts=counts,
+        labels=joined("labels"),
+        pseudo=joined("pseudo"),
+        masks=None if samples[0].masks is None else joined("masks"),
+        has_mask=joined("has_mask"),
+        prompt_ids=torch.from_numpy(prompt_ids),
+        copies=torch.from_numpy((past_end < 0) + (past_end == 0) * blanks[:, None]).float(),
+        blank=torch.from_numpy(past_end >= 0),
+        areas=torch.from_numpy(areas),
+        unknown=torch.from_numpy(unknown) if unknown.any() else None,
+        skipped=[message for sample in samples for message in sample.skipped],
+    )

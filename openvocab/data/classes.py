@@ -1,0 +1,35 @@
+"""Which of a table's classes are base, and which are novel."""
+
+import numpy as np
+
+from openvocab.data.table import AnnotationTable
+from openvocab.errors import UserError
+from openvocab.files import class_list
+
+
+def base_and_novel(table: AnnotationTable) -> tuple[np.ndarray, np.ndarray]:
+    """Two arrays of labels: as the file marks them, or LVIS's rare classes as novel, or OV-COCO's 48 and 17."""
+    marks = table.classes["novel"].to_pylist()
+    if all(mark is None for mark in marks):
+        marks = [frequency and frequency == "r" for frequency in table.classes["frequency"].to_pylist()]
+    if all(mark is None for mark in marks):
+        known = dict.fromkeys(class_list("ov_coco_base"), False) | dict.fromkeys(class_list("ov_coco_novel"), True)
+        marks = [known.get(name) for name in table.names]
+    if all(mark is None for mark in marks):
+        raise UserError(
+            f"{table.source} has no base and novel classes. "
+            'It must be COCO or LVIS, or give each category a "split" of "base" or "novel".'
+        )
+    return np.flatnonzero([mark is False for mark in marks]), np.flatnonzero([mark is True for mark in marks])
+
+
+def select_classes(table: AnnotationTable, classes: str | list[str]) -> AnnotationTable:
+    """classes: "base", "novel", "base+novel", or a list of names."""
+    if isinstance(classes, str):
+        groups = dict(zip(("base", "novel"), base_and_novel(table), strict=True))
+        if not set(classes.split("+")) <= groups.keys():
+            raise UserError(f'`classes` is {classes!r}. Use "base", "novel", "base+novel" or a list of names.')
+        return table.take_classes(np.sort(np.concatenate([groups[group] for group in classes.split("+")])))
+    if unknown := set(classes) - set(table.names):
+        raise UserError(f"{table.source} has no class named {sorted(unknown)[0]!r}.")
+    return table.take_classes(np.flatnonzero(np.isin(table.names, classes)))

@@ -1,0 +1,98 @@
+"""The one dataset class: an annotation table, and the images that it describes."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from openvocab.data.classes import select_classes
+from openvocab.data.discovery import choose_split, find_splits
+from openvocab.data.images import locate, read_image
+from openvocab.data.split import Split
+from openvocab.data.table import AnnotationTable
+from openvocab.errors import UserError
+from openvocab.files import PathLike, data_path
+
+_FILES_TO_PROBE = 20
+
+
+class Record(NamedTuple):
+    row: int
+    image: np.ndarray
+
+
+@dataclass
+class RegionTextDataset:
+    table: AnnotationTable
+    image_roots: list[Path]
+
+    @classmethod
+    def of(cls, split: Split, images: PathLike | None = None) -> "RegionTextDataset":
+        """A split as it is, faults and all."""
+        return cls(split.table(), [data_path(images)] if images else list(split.image_roots))
+
+    @cached_property
+    def image_root(self) -> Path:
+        files = self.table.images["file"][:_FILES_TO_PROBE].to_pylist()
+        for root in filter(Path.is_dir, self.image_roots):
+            if not files or any(locate(root, file) for file in files):
+                return root
+        raise UserError(
+            f"The images of {self.table.source}, such as {''.join(files[:1])}, are not in {self.image_roots[0]}. "
+            "Name their folder with --images, or with `images` in a config."
+        )
+
+    @property
+    def metainfo(self) -> dict[str, Any]:
+        return {"classes": self.table.names}
+
+    def __len__(self) -> int:
+        return len(self.table)
+
+    def __getitem__(self, row: int) -> Record:
+        return Record(row, self.read_image(row))
+
+    def path(self, row: int) -> Path:
+        file = self.table.images["file"][row].as_py()
+        return locate(self.image_root, file) or self.image_root / file
+
+    def size(self, row: int) -> tuple[int, int]:
+        """The recorded width and height."""
+        return self.table.images["width"][row].as_py(), self.table.images["height"][row].as_py()
+
+    def read_image(self, row: int, long_side: int | None = None) -> np.ndarray:
+        return read_image(self.path(row), self.size(row), long_side)
+
+
+def open_dataset(
+    annotations: PathLike,
+    images: PathLike | None = None,
+    split: str | None = None,
+    classes: str | list[str] | None = None,
+    part: tuple[float, float] | None = None,
+    max_images: int | None = None,
+) -> RegionTextDataset:
+    """A sound dataset, or an error. Configs call this as `RegionTextDataset`.
+
+    annotations: an annotation file, a `data.yaml` or a dataset's folder.
+    images: the images' folder, if it is not in a usual place.
+    classes: keeps only "base", "novel" or "base+novel" classes, or those named in a list.
+    part: keeps this range of a fixed shuffle of the images. (0, 0.8) and (0.8, 1) make two splits of one.
+    max_images: keeps only the first images.
+    """
+    dataset = RegionTextDataset.of(choose_split(find_splits(data_path(annotations)), split), images)
+    table = dataset.table
+    if table.faults.count:
+        others = f"\n{table.faults.count - 1} more records are faulty: run `openvocab inspect`."
+        raise UserError(table.faults.messages[0] + others * (table.faults.count > 1))
+    if classes is not None:
+        table = select_classes(table, classes)
+    if part is not None:
+        start, stop = (round(share * len(table)) for share in part)
+        table = table.take_images(np.sort(np.random.RandomState(0).permutation(len(table))[start:stop]))
+    if max_images is not None:
+        table = table.take_images(np.arange(min(max_images, len(table))))
+    dataset.table = table
+    return dataset

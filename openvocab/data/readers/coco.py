@@ -1,0 +1,216 @@
+"""COCO's JSON and its relatives: Objects365, LVIS, MDETR's grounding files, and Roboflow's and CVAT's exports."""
+
+import mmap
+from collections import Counter
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+
+from openvocab.data.records import IdIndex, decode_chunks, id_column, plain_id
+from openvocab.data.split import Split, role_of
+from openvocab.data.table import AnnotationTable, Faults, Kind, region_table
+from openvocab.files import read_json
+from openvocab.text.vocabulary import clean, prompts_of_synonyms
+
+Id = int | str
+
+
+class _Category(msgspec.Struct):
+    id: Id
+    name: str | int
+    supercategory: Any = None
+    synonyms: list[str] | None = None
+    frequency: str | None = None
+    split: str | None = None
+
+
+class _Image(msgspec.Struct, gc=False):
+    id: Id
+    width: int
+    height: int
+    file_name: str = ""
+    coco_url: str | None = None
+    caption: str | None = None
+    neg_category_ids: list[Id] | None = None
+    not_exhaustive_category_ids: tuple[Id, ...] = ()
+
+
+class _Annotation(msgspec.Struct, gc=False):
+    image_id: Id
+    bbox: tuple[float, float, float, float]
+    category_id: Id | None = None
+    area: float | None = None
+    iscrowd: bool | None = None
+    segmentation: msgspec.Raw = msgspec.Raw(b"null")  # noqa: RUF009
+    tokens_positive: list[tuple[int, int]] | None = None
+
+
+class _File(msgspec.Struct):
+    images: list[_Image]
+    annotations: list[msgspec.Raw] = msgspec.field(default_factory=list)
+    categories: list[_Category] = msgspec.field(default_factory=list)
+    info: Any = None
+
+
+def find_splits(path: Path) -> list[Split]:
+    if path.is_file():
+        return [_split(path, _short_name(path))] if path.suffix.lower() == ".json" else []
+    files = [file for file in sorted([*path.glob("*.json"), *path.glob("*/*.json")]) if _has_boxes(file)]
+    uses = Counter(map(_short_name, files))
+    return [_split(file, name if uses[name := _short_name(file)] == 1 else file.stem) for file in files]
+
+
+def _has_boxes(path: Path) -> bool:
+    if path.name.startswith(".") or not path.stat().st_size:
+        return False
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        return content.find(b'"bbox"') >= 0 and content.find(b'"images"') >= 0
+
+
+def _short_name(path: Path) -> str:
+    in_split_folder = role_of(path.parent.name) and not role_of(path.stem)
+    return path.parent.name if in_split_folder else path.stem.removeprefix("instances_")
+
+
+def _split(path: Path, name: str) -> Split:
+    folder = path.resolve().parent
+    roots = [folder, folder / "images", folder / "data"]
+    for top in (folder, folder.parent):
+        roots += [top / name, top / "images" / name, top / "images", top]
+        roots += [each for each in sorted(top.glob("*/")) if role_of(each.name) and role_of(each.name) == role_of(name)]
+    return Split(name, partial(read, path), [path], roots)
+
+
+def read(path: Path) -> AnnotationTable:
+    file: _File = read_json(path, _File)
+    faults = Faults()
+    for what, records in (("image", file.images), ("category", file.categories)):
+        for repeated, uses in Counter(plain_id(record.id) for record in records).items():
+            if uses > 1:
+                faults.add(f"{path}: the {what} id {repeated} is used {uses} times.")
+    # Sorted by id, so that the order of a file's categories changes nothing.
+    class_ids = id_column([category.id for category in file.categories])
+    categories = [file.categories[at] for at in sorted(range(len(class_ids)), key=class_ids.__getitem__)]
+    labels = IdIndex([category.id for category in categories])
+    kind = _kind(file)
+    phrases: dict[str, int] = {}
+    regions = _read_regions(path, file, phrases if kind == "grounding" else None, labels, faults)
+
+    images: dict[str, Any] = {
+        "id": id_column([image.id for image in file.images]),
+        "file": [_file_name(image) for image in file.images],
+        "width": [image.width for image in file.images],
+        "height": [image.height for image in file.images],
+    }
+    if kind == "federated":
+        images["absent"] = [_listed(image.neg_category_ids or (), labels) for image in file.images]
+        images["partial"] = [_listed(image.not_exhaustive_category_ids, labels) for image in file.images]
+    classes = {"name": list(phrases)} if kind == "grounding" else _class_columns(categories)
+    no_regions: dict[str, Any] = {"image": [], "label": [], "box": []}
+    table = AnnotationTable.build(path, kind, classes, images, no_regions, faults)
+    del file
+    table = table.with_regions(pa.concat_tables([table.regions, *regions]))
+    return table if kind == "grounding" else _without_placeholder(table, categories)
+
+
+def _kind(file: _File) -> Kind:
+    if any(image.neg_category_ids is not None for image in file.images):
+        return "federated"
+    has_captions = any(image.caption is not None for image in file.images)
+    has_spans = any(b'"tokens_positive"' in bytes(text) for text in file.annotations[:1])
+    return "grounding" if has_captions and (has_spans or not file.annotations) else "detection"
+
+
+def _file_name(image: _Image) -> str:
+    # LVIS v1 has no file names, and those of v0.5 are stale.
+    if image.coco_url and (image.neg_category_ids is not None or not image.file_name):
+        return "/".join(image.coco_url.split("/")[-2:])
+    return image.file_name
+
+
+def _listed(ids: Any, labels: IdIndex) -> list[int]:
+    return [labels[each] for each in ids if labels[each] >= 0]
+
+
+def _class_columns(categories: list[_Category]) -> dict[str, Any]:
+    names = [clean(str(category.name)) for category in categories]
+    novel = {"novel": True, "unseen": True, "base": False, "seen": False}
+    return {
+        "id": id_column([category.id for category in categories]),
+        "name": names,
+        "prompts": [
+            prompts_of_synonyms(category.synonyms or []) or [name]
+            for category, name in zip(categories, names, strict=True)
+        ],
+        "frequency": [category.frequency for category in categories],
+        "novel": [novel.get(category.split or "") for category in categories],
+    }
+
+
+def _without_placeholder(table: AnnotationTable, categories: list[_Category]) -> AnnotationTable:
+    """Roboflow lists the project itself as a category 0, which no box uses."""
+    if len(categories) < 2 or plain_id(categories[0].id) != 0 or (table.labels == 0).any():
+        return table
+    first = categories[0]
+    is_parent = first.supercategory == "none" and any(each.supercategory == first.name for each in categories[1:])
+    is_background = str(first.name).strip("_").lower() == "background"
+    return table.take_classes(range(1, len(categories))) if is_parent or is_background else table
+
+
+def _read_regions(
+    path: Path, file: _File, phrases: dict[str, int] | None, labels: IdIndex, faults: Faults
+) -> list[pa.Table]:
+    """Chunks of the region table. If `phrases` is given, labels index it, and it is filled."""
+
+    def report(position: int, reason: str) -> None:
+        faults.add(f"{path}: annotations[{position}]: {reason}.", lost_boxes=1)
+
+    rows = IdIndex([image.id for image in file.images])
+    pseudo = isinstance(file.info, dict) and bool(file.info.get("model_labelled"))
+    chunks = []
+    for positions, records in decode_chunks(file.annotations, _Annotation, report):
+        owners = rows.positions([record.image_id for record in records])
+        if phrases is None:
+            classes = labels.positions([record.category_id for record in records])
+        else:
+            found = [_phrase(each, file.images[at]) if at >= 0 else "" for each, at in zip(records, owners, strict=True)]
+            classes = np.array([phrases.setdefault(text, len(phrases)) if text else -1 for text in found], np.int32)
+        boxes = np.array([record.bbox for record in records], np.float64).reshape(-1, 4)
+        areas = np.array([record.area for record in records], np.float64)
+        sound = (owners >= 0) & (classes >= 0) & np.isfinite(boxes).all(1)
+        for at in np.flatnonzero(~sound):
+            report(positions[at], _why_faulty(records[at], owners[at], classes[at], phrases is not None))
+        columns = {
+            "image": owners,
+            "label": classes,
+            "box": boxes,
+            "area": np.where(np.isnan(areas), boxes[:, 2] * boxes[:, 3], areas),
+            "crowd": [bool(record.iscrowd) for record in records],
+            "pseudo": np.full(len(records), pseudo),
+            # Anything shorter is null or an empty list.
+            "mask": [bytes(record.segmentation) if len(record.segmentation) > 12 else None for record in records],
+        }
+        chunks.append(region_table(columns).filter(sound))
+    return chunks
+
+
+def _phrase(record: _Annotation, image: _Image) -> str:
+    """The text of a box's spans, or "" if they don't lie in its caption."""
+    caption, spans = image.caption or "", sorted(record.tokens_positive or [])
+    if not all(0 <= start < end <= len(caption) for start, end in spans):
+        return ""
+    return clean(" ".join(caption[start:end] for start, end in spans)).lower()
+
+
+def _why_faulty(record: _Annotation, row: int, label: int, grounding: bool) -> str:
+    if row < 0:
+        return f"the image id {record.image_id} is not in `images`"
+    if label >= 0:
+        return f"the box {list(record.bbox)} is not finite"
+    if grounding:
+        return f"the spans {record.tokens_positive} are empty or outside the caption of image {record.image_id}"
+    return f"the category id {record.category_id} is not in `categories`"

@@ -1,0 +1,186 @@
+"""The one form that annotations take: columns of images, classes and region-text pairs."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+Columns = Mapping[str, Any]
+
+# detection: every class is labelled on every image.
+# federated: each image lists the classes known to be absent, as in LVIS.
+# grounding: the classes are the phrases of captions.
+Kind = Literal["detection", "federated", "grounding"]
+
+_LABELS = pa.list_(pa.int32())
+_MAX_LISTED_FAULTS = 100
+
+
+@dataclass
+class Faults:
+    """Records whose meaning is in doubt. Only `inspect` goes on when there are any."""
+
+    messages: list[str] = field(default_factory=list)
+    count: int = 0
+    lost_boxes: int = 0
+
+    def add(self, message: str, lost_boxes: int = 0) -> None:
+        self.count += 1
+        self.lost_boxes += lost_boxes
+        if len(self.messages) < _MAX_LISTED_FAULTS:
+            self.messages.append(message)
+
+
+@dataclass(frozen=True)
+class AnnotationTable:
+    """A split's annotations. Rows refer to each other by position, never by a file's ids.
+
+    classes: id, name, prompts, frequency (LVIS's "r", "c" or "f", else null), novel (null if the file doesn't say).
+    images: id, file, width, height, absent and partial (labels, if federated), first and count (its regions).
+    regions, sorted by image: image, label, box (xywh in pixels), area, crowd, pseudo (labelled by a model),
+        mask (COCO's polygons or RLE as JSON text, or null).
+    """
+
+    source: str
+    kind: Kind
+    classes: pa.Table
+    images: pa.Table
+    regions: pa.Table
+    faults: Faults
+
+    @classmethod
+    def build(
+        cls, source: object, kind: Kind, classes: Columns, images: Columns, regions: Columns, faults: Faults
+    ) -> "AnnotationTable":
+        """From a reader's columns. Required: name; file, width, height; image, label, box."""
+        names = classes["name"]
+        class_columns = {
+            "id": pa.array(classes.get("id", range(len(names)))),
+            "name": pa.array(names, pa.string()),
+            "prompts": pa.array(classes.get("prompts") or [[name] for name in names], pa.list_(pa.string())),
+            "frequency": _column(classes, "frequency", pa.string(), len(names)),
+            "novel": _column(classes, "novel", pa.bool_(), len(names)),
+        }
+        image_count = len(images["file"])
+        image_columns = {
+            "id": pa.array(images.get("id", range(image_count))),
+            "file": pa.array(images["file"], pa.string()),
+            "width": pa.array(images["width"], pa.int32()),
+            "height": pa.array(images["height"], pa.int32()),
+            "absent": _column(images, "absent", _LABELS, image_count),
+            "partial": _column(images, "partial", _LABELS, image_count),
+        }
+        tables = pa.table(class_columns), pa.table(image_columns), region_table(regions)
+        return cls(str(source), kind, *tables, faults).with_regions(tables[2])
+
+    def with_regions(self, regions: pa.Table) -> "AnnotationTable":
+        """The same images and classes with other regions, given in any order."""
+        owners = regions["image"].to_numpy()
+        if (owners[1:] < owners[:-1]).any():
+            regions = regions.take(np.argsort(owners, kind="stable"))
+        counts = np.bincount(owners, minlength=len(self))
+        images = _with_columns(self.images, first=np.cumsum(counts) - counts, count=counts)
+        return replace(self, images=images, regions=regions.combine_chunks())
+
+    def __len__(self) -> int:
+        return self.images.num_rows
+
+    @cached_property
+    def names(self) -> list[str]:
+        return self.classes["name"].to_pylist()
+
+    @cached_property
+    def boxes(self) -> np.ndarray:
+        """(regions, 4) xywh, a view of the table."""
+        return _single_chunk(self.regions["box"]).flatten().to_numpy().reshape(-1, 4)
+
+    @cached_property
+    def labels(self) -> np.ndarray:
+        return self.regions["label"].to_numpy()
+
+    def region_slice(self, row: int) -> slice:
+        first = self.images["first"][row].as_py()
+        return slice(first, first + self.images["count"][row].as_py())
+
+    def take_images(self, rows: Sequence[int] | np.ndarray) -> "AnnotationTable":
+        regions = _renumbered(self.regions, "image", _positions(rows, len(self)))
+        return replace(self, images=self.images.take(np.asarray(rows, np.int64))).with_regions(regions)
+
+    def take_classes(self, labels: Sequence[int] | np.ndarray) -> "AnnotationTable":
+        """Only these classes, in this order. Nothing of the others remains."""
+        positions = _positions(labels, self.classes.num_rows)
+        images = self.images
+        if self.kind == "federated":
+            lists = {
+                name: [[int(positions[at]) for at in row if positions[at] >= 0] for row in images[name].to_pylist()]
+                for name in ("absent", "partial")
+            }
+            images = _with_columns(images, **{name: pa.array(rows, _LABELS) for name, rows in lists.items()})
+        table = replace(self, classes=self.classes.take(np.asarray(labels, np.int64)), images=images)
+        return table.with_regions(_renumbered(self.regions, "label", positions))
+
+    def save(self, path: Path, stamp: str) -> None:
+        """As one Arrow file of one row, in which each of the three tables is a list."""
+        parts = {name: _single_chunk(getattr(self, name).to_struct_array()) for name in ("classes", "images", "regions")}
+        row = pa.table({name: pa.LargeListArray.from_arrays([0, len(part)], part) for name, part in parts.items()})
+        notes = {"stamp": stamp, "source": self.source, "kind": self.kind, "faults": vars(self.faults)}
+        with pa.ipc.new_file(str(path), row.schema.with_metadata({"notes": json.dumps(notes)})) as writer:
+            writer.write_table(row)
+
+    @classmethod
+    def open(cls, path: Path, stamp: str) -> "AnnotationTable | None":
+        """Memory-mapped, so that processes share it. None if it is missing, damaged or has another stamp."""
+        try:
+            row = pa.ipc.open_file(pa.memory_map(str(path))).read_all()
+            notes = json.loads(row.schema.metadata[b"notes"])
+        except (OSError, ValueError):
+            return None
+        if notes["stamp"] != stamp:
+            return None
+        classes, images, regions = (pa.Table.from_struct_array(part.chunk(0).values) for part in row.columns)
+        return cls(notes["source"], notes["kind"], classes, images, regions, Faults(**notes["faults"]))
+
+
+def region_table(regions: Columns) -> pa.Table:
+    boxes = np.ascontiguousarray(regions["box"], np.float64).reshape(-1, 4)
+    no = np.zeros(len(boxes), bool)
+    return pa.table(
+        {
+            "image": np.asarray(regions["image"], np.int32),
+            "label": np.asarray(regions["label"], np.int32),
+            "box": pa.FixedSizeListArray.from_arrays(boxes.ravel(), 4),
+            "area": np.asarray(regions["area"], np.float64) if "area" in regions else boxes[:, 2] * boxes[:, 3],
+            "crowd": np.asarray(regions.get("crowd", no), bool),
+            "pseudo": np.asarray(regions.get("pseudo", no), bool),
+            "mask": _column(regions, "mask", pa.large_string(), len(boxes)),
+        }
+    )
+
+
+def _column(columns: Columns, name: str, kind: pa.DataType, length: int) -> pa.Array:
+    return pa.array(columns[name], kind) if name in columns else pa.nulls(length, kind)
+
+
+def _single_chunk(column: pa.ChunkedArray) -> pa.Array:
+    return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()  # combining always copies
+
+
+def _with_columns(table: pa.Table, **columns: Any) -> pa.Table:
+    return pa.table(dict(zip(table.column_names, table.columns, strict=True)) | columns)
+
+
+def _positions(kept: Sequence[int] | np.ndarray, total: int) -> np.ndarray:
+    """Where each of `total` rows goes, or -1."""
+    positions = np.full(total, -1, np.int32)
+    positions[np.asarray(kept, np.int64)] = np.arange(len(kept))
+    return positions
+
+
+def _renumbered(regions: pa.Table, name: str, positions: np.ndarray) -> pa.Table:
+    return _with_columns(regions, **{name: positions[regions[name].to_numpy()]}).filter(pc.field(name) >= 0)

@@ -1,0 +1,93 @@
+"""Reading users' text files, writing files whole, and where our own files are."""
+
+import codecs
+import hashlib
+import json
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import platformdirs
+
+from openvocab.errors import UserError
+
+PathLike = str | os.PathLike[str]
+
+
+def read_text(path: PathLike) -> str:
+    try:
+        return Path(path).read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise UserError(f"{path} is not UTF-8 text ({error.reason}). Save it as UTF-8.") from error
+
+
+def read_json(path: PathLike, schema: Any = Any) -> Any:
+    """A JSON file as `schema`, a type that msgspec knows. Numbers may be written as strings."""
+    try:
+        return msgspec.json.decode(Path(path).read_bytes().removeprefix(codecs.BOM_UTF8), type=schema, strict=False)
+    except msgspec.ValidationError as error:
+        raise UserError(f"{path} does not have the expected content: {error}.") from error
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise UserError(f"{path} is not whole, valid JSON in UTF-8: {error}. Export or download it again.") from error
+
+
+@contextmanager
+def atomic_path(path: PathLike) -> Iterator[Path]:
+    """A name to write to, with the same suffix. The file takes `path`'s place only if the block succeeds."""
+    target = Path(path)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    partial = target.with_name(f".partial-{uuid.uuid4().hex[:12]}{target.suffix}")
+    try:
+        yield partial
+        with partial.open("rb+") as file:
+            os.fsync(file.fileno())
+        partial.replace(target)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_json(path: PathLike, value: Any) -> None:
+    with atomic_path(path) as partial:
+        partial.write_text(json.dumps(value, indent=1, ensure_ascii=False) + "\n", encoding="utf-8")
+
+
+def cache_path(*parts: str) -> Path:
+    """A place for what can be computed again. `OPENVOCAB_CACHE` moves it."""
+    return Path(os.environ.get("OPENVOCAB_CACHE") or platformdirs.user_cache_dir("openvocab"), *parts)
+
+
+def digest(*values: Any) -> str:
+    """A short name for JSON-like values."""
+    return hashlib.sha256(msgspec.json.encode(values)).hexdigest()[:24]
+
+
+def file_stamp(path: Path) -> tuple[str, int, int, int]:
+    """What changes when a file does."""
+    status = path.stat()
+    return str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def data_path(path: PathLike) -> Path:
+    """A config's path, with a leading `data/` moved to `OPENVOCAB_DATA` if that is set."""
+    path = Path(path)
+    if path.parts[:1] == ("data",):
+        return Path(os.environ.get("OPENVOCAB_DATA") or "data", *path.parts[1:])
+    return path
+
+
+def _shipped_folder(installed: str, in_checkout: str) -> Path:
+    package = Path(__file__).parent
+    return package / installed if (package / installed).is_dir() else package.parent / in_checkout
+
+
+CONFIGS = _shipped_folder("configs", "configs")
+CLASS_LISTS = _shipped_folder("class_lists", "data")
+
+
+def class_list(name: str) -> list[str]:
+    """The entries of a list that ships with the project, such as "lvis_v1"."""
+    return [line for line in read_text(CLASS_LISTS / f"{name}.txt").splitlines() if not line.startswith("#")]

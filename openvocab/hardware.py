@@ -1,0 +1,42 @@
+"""Choosing a device and a precision by what the machine can do."""
+
+import torch
+
+from openvocab.errors import UserError
+
+DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+
+
+def choose_device(name: str | torch.device | None = None) -> torch.device:
+    """The named device, or the GPU if there is one."""
+    try:
+        device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
+    except RuntimeError as error:
+        raise UserError(f"{name!r} is not a device. Use cpu, cuda or cuda:N.") from error
+    if device.type == "cuda":
+        if (device.index or 0) >= torch.cuda.device_count():
+            raise UserError(f"There is no device {device}: PyTorch sees {torch.cuda.device_count()} GPUs.")
+        check_kernels(torch.cuda.get_device_capability(device), torch.cuda.get_arch_list())
+    return device
+
+
+def check_kernels(capability: tuple[int, int], architectures: list[str]) -> None:
+    """Refuse a GPU that is older than every architecture that this PyTorch was built for."""
+    built = [int(name[3:].rstrip("af")) for name in architectures if name.startswith("sm_")]
+    needed = capability[0] * 10 + capability[1]
+    if built and needed < min(built):
+        raise UserError(
+            f"PyTorch {torch.__version__} has no kernels for this GPU (sm_{needed}). "
+            "For a V100, run: pip install torch==2.10.0 torchvision==0.25.0"
+        )
+
+
+def choose_dtype(precision: str, device: torch.device) -> torch.dtype:
+    """`auto` is the fastest type that the device runs natively; emulated bf16 is many times slower than fp32."""
+    if precision in DTYPES:
+        return DTYPES[precision]
+    if precision != "auto":
+        raise UserError(f"{precision!r} is not a precision. Use auto, fp32, fp16 or bf16.")
+    if device.type == "cuda":
+        return torch.bfloat16 if torch.cuda.get_device_capability(device) >= (8, 0) else torch.float16
+    return torch.bfloat16 if device.type == "cpu" and torch.cpu._is_avx512_bf16_supported() else torch.float32

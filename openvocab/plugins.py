@@ -1,0 +1,52 @@
+"""How detectors make themselves known: a `Plugin` under the entry point group `openvocab.plugins`."""
+
+import importlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cache
+from importlib.metadata import entry_points
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from openvocab.data.split import Split
+    from openvocab.models.model_file import SavedModel
+
+
+@dataclass(frozen=True)
+class NamedModel:
+    description: str
+    load: Callable[[], "SavedModel"]
+
+
+@dataclass(frozen=True)
+class Plugin:
+    """What a package adds. The module that defines it must import quickly, so without torch.
+
+    parts: modules whose import registers the package's classes with MMEngine.
+    named_models: what `openvocab models` lists.
+    convert: turns the state dict of a foreign checkpoint into a model, or gives None if it is not this package's.
+    formats: annotation readers. Each gives the splits at a path, or [] if the format is not its own.
+    """
+
+    parts: tuple[str, ...] = ()
+    named_models: Mapping[str, NamedModel] = field(default_factory=dict)
+    convert: Callable[[dict[str, Any]], "SavedModel | None"] = lambda state: None
+    formats: tuple[Callable[[Path], list["Split"]], ...] = ()
+
+
+@cache
+def plugins() -> list[Plugin]:
+    return [entry.load() for entry in entry_points(group="openvocab.plugins")]
+
+
+def named_models() -> dict[str, NamedModel]:
+    return {name: model for plugin in plugins() for name, model in plugin.named_models.items()}
+
+
+def register_parts() -> None:
+    """Fill MMEngine's registries with the parts of every installed detector."""
+    importlib.import_module("openvocab.text.encoders")
+    for plugin in plugins():
+        for module in plugin.parts:
+            importlib.import_module(module)

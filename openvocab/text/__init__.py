@@ -1,0 +1,1 @@
+"""Prompts, vocabularies and text encoders."""

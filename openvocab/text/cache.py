@@ -1,0 +1,50 @@
+"""Text embeddings on disk, so that a frozen encoder sees each prompt once."""
+
+import logging
+import sqlite3
+from collections.abc import Callable, Sequence
+from contextlib import closing, suppress
+from pathlib import Path
+
+import numpy as np
+
+from openvocab.files import cache_path
+
+logger = logging.getLogger(__name__)
+
+_PROMPTS_A_QUERY = 4096
+
+
+class EmbeddingCache:
+    """One SQLite file for each encoder identity. A cache that can't be used costs time, and nothing else."""
+
+    def __init__(self, identity: str) -> None:
+        self.path: Path = cache_path("text", f"{identity}.sqlite")
+
+    def embed(self, prompts: Sequence[str], encode: Callable[[list[str]], np.ndarray]) -> np.ndarray:
+        """(prompts, D) float32. `encode` is called only for prompts that are not stored."""
+        distinct = list(dict.fromkeys(prompts))
+        found: dict[str, bytes] = {}
+        for start in range(0, len(distinct), _PROMPTS_A_QUERY):
+            part = distinct[start : start + _PROMPTS_A_QUERY]
+            marks = ",".join("?" * len(part))
+            found.update(self._execute(f"SELECT prompt, embedding FROM embeddings WHERE prompt IN ({marks})", [part]))
+            if missing := [prompt for prompt in part if prompt not in found]:
+                rows = [(prompt, row.tobytes()) for prompt, row in zip(missing, encode(missing), strict=True)]
+                self._execute("INSERT OR IGNORE INTO embeddings VALUES (?, ?)", rows)
+                found.update(rows)
+        joined = bytearray().join(found[prompt] for prompt in prompts)
+        return np.frombuffer(joined, np.float32).reshape(len(prompts), -1)
+
+    def _execute(self, statement: str, arguments: Sequence[Sequence[object]]) -> list[tuple[str, bytes]]:
+        try:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            with closing(sqlite3.connect(self.path, timeout=60)) as database, database:
+                database.execute("CREATE TABLE IF NOT EXISTS embeddings (prompt TEXT PRIMARY KEY, embedding BLOB)")
+                return [row for values in arguments for row in database.execute(statement, values)]
+        except (OSError, sqlite3.OperationalError) as error:
+            logger.warning("Going on without the embedding cache %s: %s", self.path, error)
+        except sqlite3.DatabaseError:  # corrupt
+            with suppress(OSError):
+                self.path.unlink()
+        return []

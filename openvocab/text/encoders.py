@@ -1,0 +1,162 @@
+"""Text encoders: prompts to unit-length embeddings."""
+
+import hashlib
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from mmengine.registry import MODELS
+from torch import Tensor, nn
+from torch.nn import functional
+from tqdm import tqdm
+
+from openvocab import compat  # noqa: F401
+from openvocab.files import digest, file_stamp
+from openvocab.text.cache import EmbeddingCache
+from openvocab.text.towers import BertTower, ClipTower
+
+_TEXTS_A_BATCH = 128
+_PROMPTS_IN_MEMORY = 16384
+
+
+class _Unregistered:
+    """Holds what is no part of a model's state: its copies, such as the moving average, share it."""
+
+    value: Any = None
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_Unregistered":
+        return self
+
+
+class TextEncoder(nn.Module):
+    """A pretrained tower, loaded only when a prompt is not in the cache.
+
+    The tower is part of the state dict, as `tower`, only if it is trained or a loaded state dict has one.
+
+    source: what names the pretrained weights.
+    dim: the width D of the embeddings.
+    frozen: whether training leaves the tower alone.
+    templates: sentences with `{}` for the prompt. An embedding is the mean over them.
+    """
+
+    def __init__(self, source: Sequence[str], dim: int, frozen: bool, templates: Sequence[str]) -> None:
+        super().__init__()
+        self.source, self.dim, self.frozen, self.templates = list(source), dim, frozen, list(templates)
+        self.tower: nn.Module | None = None if frozen else self.build_tower(pretrained=True)
+        self._own_identity: str | None = None
+        self._named_tower, self._training_prompts = _Unregistered(), _Unregistered()
+
+    def build_tower(self, pretrained: bool) -> nn.Module:
+        raise NotImplementedError
+
+    def own_tower(self) -> None:
+        """Make room in the state for weights that differ from the named ones."""
+        if self.tower is None:
+            self.tower = self.build_tower(pretrained=False).requires_grad_(False)
+        self._own_identity = None
+
+    def loaded_tower(self) -> nn.Module:
+        if self.tower is not None:
+            return self.tower
+        if self._named_tower.value is None:
+            self._named_tower.value = self.build_tower(pretrained=True)
+        return self._named_tower.value
+
+    @property
+    def identity(self) -> str:
+        """Equal for two encoders only if they give the same embeddings."""
+        if self.tower is None:
+            local = Path(self.source[-1])
+            files = [path for path in (local, *sorted(local.glob("*"))) if path.is_file()]
+            return digest(self.source, self.templates, [file_stamp(path) for path in files])
+        if self._own_identity is None:
+            weights = hashlib.sha256()
+            for tensor in self.tower.state_dict().values():
+                weights.update(tensor.cpu().contiguous().numpy().data)
+            self._own_identity = digest(self.source[0], self.templates, weights.hexdigest())
+        return self._own_identity
+
+    def embed(self, prompts: Sequence[str]) -> np.ndarray:
+        """(prompts, D) float32, without gradients."""
+        if not self.frozen:
+            return self._encode_in_batches(list(prompts))
+        return EmbeddingCache(self.identity).embed(prompts, self._encode_in_batches)
+
+    def prepare_training(self, prompts: Sequence[str], device: torch.device) -> None:
+        """Fix the list that `forward`'s ids index. A frozen encoder does all its work here."""
+        if not self.frozen:
+            self._training_prompts.value = prompts
+            return
+        # Grounding data has a million phrases, so the table is paged from disk.
+        with tempfile.TemporaryFile() as file:
+            table = np.memmap(file, np.float32, "w+", shape=(len(prompts), self.dim))
+        starts = range(0, len(prompts), _PROMPTS_IN_MEMORY)
+        cache = EmbeddingCache(self.identity)
+        for start in tqdm(starts, "Embedding prompts", disable=len(starts) == 1):
+            part = slice(start, start + _PROMPTS_IN_MEMORY)
+            table[part] = cache.embed(prompts[part], lambda missing: self._encode_in_batches(missing, device))
+        self._training_prompts.value, self._named_tower.value = table, None
+
+    def forward(self, prompt_ids: Tensor) -> Tensor:
+        """prompt_ids: (...) on the CPU, into the list given to `prepare_training`. Gives (..., D)."""
+        prepared = self._training_prompts.value
+        if self.frozen:
+            return torch.from_numpy(prepared[prompt_ids.numpy()])
+        distinct, inverse = prompt_ids.unique(return_inverse=True)
+        embeddings = self._encode([prepared[index] for index in distinct.tolist()])
+        return functional.embedding(inverse.to(embeddings.device), embeddings)
+
+    def train(self, mode: bool = True) -> "TextEncoder":
+        return super().train(mode and not self.frozen)
+
+    def _encode(self, prompts: list[str]) -> Tensor:
+        tower = self.loaded_tower()
+        features = (tower([template.replace("{}", prompt) for prompt in prompts]) for template in self.templates)
+        units = torch.stack([functional.normalize(each.float(), dim=1) for each in features])
+        return functional.normalize(units.mean(0), dim=1)
+
+    @torch.no_grad()
+    def _encode_in_batches(self, prompts: list[str], device: torch.device | None = None) -> np.ndarray:
+        tower = self.loaded_tower().to(device)
+        was_training = tower.training
+        tower.eval()
+        embeddings = np.empty((len(prompts), self.dim), np.float32)
+        # Texts of like length share a batch, so that little padding is encoded.
+        order = np.argsort([len(prompt) for prompt in prompts], kind="stable")
+        for start in range(0, len(order), _TEXTS_A_BATCH):
+            rows = order[start : start + _TEXTS_A_BATCH]
+            embeddings[rows] = self._encode([prompts[row] for row in rows]).cpu().numpy()
+        tower.train(was_training)
+        return embeddings
+
+
+@MODELS.register_module()
+class ClipTextEncoder(TextEncoder):
+    """name: an open_clip architecture. pretrained: its tag, a weights file, or a folder with one."""
+
+    def __init__(
+        self,
+        name: str = "ViT-B-32-quickgelu",
+        pretrained: str = "openai",
+        dim: int = 512,
+        frozen: bool = True,
+        templates: Sequence[str] = ("{}",),
+    ) -> None:
+        super().__init__([name, pretrained], dim, frozen, templates)
+
+    def build_tower(self, pretrained: bool) -> nn.Module:
+        return ClipTower(self.source[0], self.source[1] if pretrained else None)
+
+
+@MODELS.register_module()
+class BertTextEncoder(TextEncoder):
+    """name: a BERT model on the Hugging Face hub, or a local folder."""
+
+    def __init__(self, name: str = "google-bert/bert-base-uncased", dim: int = 768, frozen: bool = True) -> None:
+        super().__init__([name], dim, frozen, ["{}"])
+
+    def build_tower(self, pretrained: bool) -> nn.Module:
+        return BertTower(self.source[0])

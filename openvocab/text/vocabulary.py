@@ -1,0 +1,71 @@
+"""The classes that a detector looks for."""
+
+import re
+import unicodedata
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from openvocab.errors import UserError
+
+MAX_PROMPTS = 100_000
+
+Prompts = str | Sequence[str | Sequence[str]]
+
+
+def clean(prompt: str) -> str:
+    """One spelling for prompts that differ only in spaces or in how accents are stored."""
+    return " ".join(unicodedata.normalize("NFC", prompt).split())
+
+
+def prompts_of_synonyms(synonyms: Sequence[str]) -> list[str]:
+    """A dataset's names for a class as prompts: `bat_(animal)` gives "bat" and "bat animal"."""
+    prompts = []
+    for synonym in synonyms:
+        words = synonym.replace("_", " ")
+        prompts += [clean(words.partition("(")[0]), clean(re.sub("[()]", "", words))]
+    return list(dict.fromkeys(filter(None, prompts)))
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """Class names, the prompts that stand for them, and the prompts' embeddings.
+
+    names: one for each class. They may repeat, so a label is an index.
+    prompts: at least one for each class. A class scores as its best prompt does.
+    labels: (prompts,) the class of each prompt.
+    embeddings: (prompts, D) at unit length, or None before `embedded`.
+    """
+
+    names: list[str]
+    prompts: list[str]
+    labels: np.ndarray
+    embeddings: np.ndarray | None = None
+
+    @classmethod
+    def of(cls, prompts: Prompts, names: Sequence[str] | None = None) -> "Vocabulary":
+        """From one prompt, a list of them, or a list of synonym lists. A class is named by its first prompt."""
+        entries = [prompts] if isinstance(prompts, str) else list(prompts)
+        groups = [list(entry) if isinstance(entry, list | tuple) else [entry] for entry in entries]
+        if not groups:
+            raise UserError("The prompt list is empty. Give at least one prompt, such as 'dog'.")
+        for position, group in enumerate(groups, 1):
+            if not group or not all(isinstance(prompt, str) and prompt.strip() for prompt in group):
+                raise UserError(f"Prompt {position} is {entries[position - 1]!r}. Each must be text, and not blank.")
+        flat = [clean(str(prompt)) for group in groups for prompt in group]
+        if len(flat) > MAX_PROMPTS:
+            raise UserError(f"There are {len(flat):,} prompts, and the limit is {MAX_PROMPTS:,}.")
+        labels = np.repeat(np.arange(len(groups)), [len(group) for group in groups])
+        return cls(list(names or (clean(str(group[0])) for group in groups)), flat, labels)
+
+    @property
+    def synonyms(self) -> list[list[str]]:
+        """Each class's prompts."""
+        groups: list[list[str]] = [[] for _ in self.names]
+        for prompt, label in zip(self.prompts, self.labels, strict=True):
+            groups[label].append(prompt)
+        return groups
+
+    def embedded(self, embed: Callable[[Sequence[str]], np.ndarray]) -> "Vocabulary":
+        return self if self.embeddings is not None else replace(self, embeddings=embed(self.prompts))
