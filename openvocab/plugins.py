@@ -3,10 +3,14 @@
 import importlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from difflib import get_close_matches
 from functools import cache
 from importlib.metadata import entry_points
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+from openvocab.errors import UserError
+from openvocab.files import PathLike
 
 if TYPE_CHECKING:
     from openvocab.data.split import Split
@@ -42,6 +46,16 @@ def plugins() -> list[Plugin]:
 
 def named_models() -> dict[str, NamedModel]:
     return {name: model for plugin in plugins() for name, model in plugin.named_models.items()}
+
+
+def named_model(model: PathLike) -> NamedModel | None:
+    """The model of that name, or None if `model` is a path that exists."""
+    if Path(model).is_file() or (Path(model).exists() and str(model) not in named_models()):
+        return None
+    if str(model) not in named_models():
+        close = "".join(f" Did you mean {name}?" for name in get_close_matches(str(model), named_models(), 1, 0.8))
+        raise UserError(f"The model {model} is neither a file nor a name from `openvocab models`.{close}")
+    return named_models()[str(model)]
 
 
 def register_parts() -> None:

@@ -1,0 +1,1 @@
+"""YOLO-World (Cheng et al., CVPR 2024) on MMYOLO's YOLOv8."""

@@ -49,7 +49,11 @@ class Batch(NamedTuple):
     skipped: list[str]
 
     def to(self, device: torch.device) -> "Batch":
-        moved = {name: value.to(device, non_blocking=True) for name, value in self._asdict().items() if torch.is_tensor(value)}
+        moved = {
+            name: value.to(device, non_blocking=True)
+            for name, value in self._asdict().items()
+            if torch.is_tensor(value)
+        }
         return self._replace(**moved | {"prompt_ids": self.prompt_ids})
 
     def images(self) -> Tensor:

@@ -55,7 +55,9 @@ def image_size(path: PathLike) -> tuple[int, int]:
         return _upright_size(header)
 
 
-def read_image(path: PathLike, recorded_size: tuple[int, int] | None = None, long_side: int | None = None) -> np.ndarray:
+def read_image(
+    path: PathLike, recorded_size: tuple[int, int] | None = None, long_side: int | None = None
+) -> np.ndarray:
     """Decode a file, applying its EXIF orientation.
 
     recorded_size: the width and height that annotations refer to. Any other size is an error.

@@ -43,7 +43,9 @@ def place_mask(
     else:
         centre_shift = shift + (zoom - 1) / 2  # OpenCV puts pixel centres at whole numbers
         matrix = np.column_stack([np.diag(zoom), centre_shift])
-        pixels = cv2.warpAffine(np.ascontiguousarray(rle.decode(encode_mask(mask, *image_size))), matrix, (width, height))
+        pixels = cv2.warpAffine(
+            np.ascontiguousarray(rle.decode(encode_mask(mask, *image_size))), matrix, (width, height)
+        )
     (left, top), (right, bottom) = (placement.area.reshape(2, 2) - start).clip(0)
     pixels[:top] = pixels[bottom:] = pixels[:, :left] = pixels[:, right:] = 0
 

@@ -25,7 +25,9 @@ class Placement(NamedTuple):
 
     def move_boxes(self, boxes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """boxes: (N, 4) xyxy as fractions of the image. Gives them in output pixels, and which are worth keeping."""
-        corners = (boxes.reshape(-1, 2, 2).clip(0, 1) * self.extent + self.origin).clip(self.canvas[:2], self.canvas[2:])
+        corners = (boxes.reshape(-1, 2, 2).clip(0, 1) * self.extent + self.origin).clip(
+            self.canvas[:2], self.canvas[2:]
+        )
         visible = corners.clip(self.area[:2], self.area[2:])
         whole, sides = corners[:, 1] - corners[:, 0], visible[:, 1] - visible[:, 0]
         short = sides.min(1)

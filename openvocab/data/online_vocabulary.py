@@ -59,7 +59,9 @@ class OnlineVocabulary:
         """What prompt ids index."""
         return self._texts.to_pylist()
 
-    def sample(self, positives: Sequence[Class], tiles: Sequence[Tile], random: np.random.Generator) -> SampleVocabulary:
+    def sample(
+        self, positives: Sequence[Class], tiles: Sequence[Tile], random: np.random.Generator
+    ) -> SampleVocabulary:
         """If the positives alone are too many, some get no column."""
         columns: dict[Class, int] = {}
         column_of_prompt: dict[int, int] = {}

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 TILES = 8  # a mosaic's four, and four more for MixUp
+_MAX_WINDOWS_KEPT = 4
 
 
 class Draw(NamedTuple):
@@ -45,7 +46,9 @@ class TileOrder:
         shuffle = _shuffle(self.count, draw.seed, draw.epoch)
         position = draw.position % self.count
         if self.window is None:
-            others = np.random.default_rng([draw.seed, draw.epoch, draw.position, 1]).integers(self.count, size=TILES - 1)
+            others = np.random.default_rng([draw.seed, draw.epoch, draw.position, 1]).integers(
+                self.count, size=TILES - 1
+            )
             return [int(shuffle[position]), *others.tolist()]
         window = position * self._windows // self.count
         start, stop = (-(-edge * self.count // self._windows) for edge in (window, window + 1))
@@ -83,11 +86,17 @@ class BatchPlan:
         """Optimizer steps an epoch. The last is filled up from the epoch's first images."""
         return -(-self.images // self.total_batch)
 
+    @property
+    def windows_a_worker(self) -> int:
+        """How many windows of decoded images a worker keeps. It takes turns among one for each accumulated batch."""
+        return self.accumulation if self.accumulation <= _MAX_WINDOWS_KEPT else 1
+
     def batches(self, rank: int, seed: int, first_step: int, epochs: int) -> Iterator[list[Draw]]:
         """One rank's batches from `first_step` to the end of training."""
         count = self.steps * self.accumulation * self.world_size
         # Batches are dealt to the workers in turn. Give each a run of neighbouring positions, so it stays in a window.
-        lanes = self.world_size * max(1, self.workers)
+        # The runs don't depend on the number of ranks, and so neither do the images of a step.
+        lanes = self.total_batch // self.batch_size * max(1, self.workers)
         place = np.argsort(np.argsort(np.arange(count) % lanes, kind="stable"))
         for number in range(first_step * count // self.steps + rank, epochs * count, self.world_size):
             epoch, index = divmod(number, count)

@@ -36,6 +36,11 @@ class Augmentation:
     hsv: tuple[float, float, float] = (0.015, 0.7, 0.4)
     refit_boxes: bool = False
 
+    @property
+    def tiles(self) -> float:
+        """The mean number of images in a sample."""
+        return 4 * (1 + self.mixup) if self.mosaic else 1
+
 
 class Sample(NamedTuple):
     """The fields are those of `Batch`, for one picture."""
@@ -94,6 +99,7 @@ class TrainingSamples:
         self._rows = [np.repeat(np.arange(len(table), dtype=np.int32), _repeats(table, balance)) for table in tables]
         self._ends = np.cumsum([len(rows) for rows in self._rows])
         self.order = TileOrder(len(self), augmentation.window)
+        self.windows_kept = 1
         self._decoded: dict[Tile, np.ndarray] = {}
 
     def __len__(self) -> int:
@@ -163,7 +169,7 @@ class TrainingSamples:
                 shape = [max(1, round(side * zoom)) for side in image.shape[1::-1]]
                 image = cv2.resize(image, shape, interpolation=cv2.INTER_AREA)
         self._decoded[tile] = image
-        if len(self._decoded) > self.order.largest_window:
+        if len(self._decoded) > self.order.largest_window * self.windows_kept:
             del self._decoded[next(iter(self._decoded))]  # the least recently used
         return image
 
@@ -190,7 +196,9 @@ class TrainingSamples:
         regions.pseudo += table.regions["pseudo"][span].to_numpy()[kept].tolist()
         regions.masks += masks
 
-    def _labelled(self, pixels: np.ndarray, regions: _Regions, skipped: list[str], random: np.random.Generator) -> Sample:
+    def _labelled(
+        self, pixels: np.ndarray, regions: _Regions, skipped: list[str], random: np.random.Generator
+    ) -> Sample:
         named = [each for each in regions.classes if each[1] >= 0]
         vocabulary = self.vocabulary.sample(named, regions.tiles, random)
         kept = [at for at, each in enumerate(regions.classes) if each[1] < 0 or each in vocabulary.columns]

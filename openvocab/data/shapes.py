@@ -82,7 +82,9 @@ def draw_split(
 
 def draw_dataset(folder: Path, train_images: int = 1600, val_images: int = 200) -> None:
     """The training split has neither objects nor names of the novel classes."""
-    draw_split(folder, "train", {name: look for name, look in CLASSES.items() if name not in NOVEL}, train_images, seed=0)
+    draw_split(
+        folder, "train", {name: look for name, look in CLASSES.items() if name not in NOVEL}, train_images, seed=0
+    )
     draw_split(folder, "val", CLASSES, val_images, seed=1, novel=NOVEL)
 
 

@@ -127,7 +127,9 @@ class AnnotationTable:
 
     def save(self, path: Path, stamp: str) -> None:
         """As one Arrow file of one row, in which each of the three tables is a list."""
-        parts = {name: _single_chunk(getattr(self, name).to_struct_array()) for name in ("classes", "images", "regions")}
+        parts = {
+            name: _single_chunk(getattr(self, name).to_struct_array()) for name in ("classes", "images", "regions")
+        }
         row = pa.table({name: pa.LargeListArray.from_arrays([0, len(part)], part) for name, part in parts.items()})
         notes = {"stamp": stamp, "source": self.source, "kind": self.kind, "faults": vars(self.faults)}
         with pa.ipc.new_file(str(path), row.schema.with_metadata({"notes": json.dumps(notes)})) as writer:

@@ -72,7 +72,7 @@ class TextEncoder(nn.Module):
             local = Path(self.source[-1])
             files = [path for path in (local, *sorted(local.glob("*"))) if path.is_file()]
             return digest(self.source, self.templates, [file_stamp(path) for path in files])
-        if self._own_identity is None:
+        if self._own_identity is None or not self.frozen:
             weights = hashlib.sha256()
             for tensor in self.tower.state_dict().values():
                 weights.update(tensor.cpu().contiguous().numpy().data)
@@ -149,6 +149,17 @@ class ClipTextEncoder(TextEncoder):
 
     def build_tower(self, pretrained: bool) -> nn.Module:
         return ClipTower(self.source[0], self.source[1] if pretrained else None)
+
+
+@MODELS.register_module()
+class NoTextEncoder(TextEncoder):
+    """Zeros for every prompt. With learned prompts, it makes a closed-set detector."""
+
+    def __init__(self, dim: int = 512) -> None:
+        super().__init__(["no text", str(dim)], dim, True, [])
+
+    def _encode_in_batches(self, prompts: list[str], device: torch.device | None = None) -> np.ndarray:
+        return np.zeros((len(prompts), self.dim), np.float32)
 
 
 @MODELS.register_module()

@@ -18,13 +18,17 @@ def fetching(what: str) -> Iterator[None]:
         yield
     except (OSError, RuntimeError, ValueError) as error:
         reason = str(error).strip().splitlines()[0]
-        raise UserError(f"Could not load {what}: {reason}\nCheck the name and the network, or use a local copy.") from error
+        raise UserError(
+            f"Could not load {what}: {reason}\nCheck the name and the network, or use a local copy."
+        ) from error
 
 
 def load_clip(name: str, pretrained: str | None) -> Any:
     """An open_clip model with a separate text tower. `pretrained` is a tag, a weights file or a folder with one."""
     import open_clip
 
+    if name not in open_clip.list_models():  # any other name would have it fetch a config, and code with it
+        raise UserError(f"{name!r} is not one of open_clip's architectures.")
     if pretrained and Path(pretrained).is_dir():
         pretrained = str(Path(pretrained, "open_clip_model.safetensors"))
     with fetching(f"the CLIP model {name} ({pretrained})"), torch.random.fork_rng([]):
@@ -34,7 +38,9 @@ def load_clip(name: str, pretrained: str | None) -> Any:
 def _check_lengths(texts: list[str], lengths: list[int], limit: int) -> None:
     for text, length in zip(texts, lengths, strict=True):
         if length > limit:
-            raise UserError(f"The prompt {text[:60]!r}... has {length} tokens, and the encoder reads {limit}. Shorten it.")
+            raise UserError(
+                f"The prompt {text[:60]!r}... has {length} tokens, and the encoder reads {limit}. Shorten it."
+            )
 
 
 class ClipTower(nn.Module):

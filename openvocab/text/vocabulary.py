@@ -2,8 +2,8 @@
 
 import re
 import unicodedata
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -30,18 +30,16 @@ def prompts_of_synonyms(synonyms: Sequence[str]) -> list[str]:
 
 @dataclass(frozen=True)
 class Vocabulary:
-    """Class names, the prompts that stand for them, and the prompts' embeddings.
+    """Class names, and the prompts that stand for them.
 
     names: one for each class. They may repeat, so a label is an index.
     prompts: at least one for each class. A class scores as its best prompt does.
     labels: (prompts,) the class of each prompt.
-    embeddings: (prompts, D) at unit length, or None before `embedded`.
     """
 
     names: list[str]
     prompts: list[str]
     labels: np.ndarray
-    embeddings: np.ndarray | None = None
 
     @classmethod
     def of(cls, prompts: Prompts, names: Sequence[str] | None = None) -> "Vocabulary":
@@ -66,6 +64,3 @@ class Vocabulary:
         for prompt, label in zip(self.prompts, self.labels, strict=True):
             groups[label].append(prompt)
         return groups
-
-    def embedded(self, embed: Callable[[Sequence[str]], np.ndarray]) -> "Vocabulary":
-        return self if self.embeddings is not None else replace(self, embeddings=embed(self.prompts))

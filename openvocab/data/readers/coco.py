@@ -177,7 +177,9 @@ def _read_regions(
         if phrases is None:
             classes = labels.positions([record.category_id for record in records])
         else:
-            found = [_phrase(each, file.images[at]) if at >= 0 else "" for each, at in zip(records, owners, strict=True)]
+            found = [
+                _phrase(each, file.images[at]) if at >= 0 else "" for each, at in zip(records, owners, strict=True)
+            ]
             classes = np.array([phrases.setdefault(text, len(phrases)) if text else -1 for text in found], np.int32)
         boxes = np.array([record.bbox for record in records], np.float64).reshape(-1, 4)
         areas = np.array([record.area for record in records], np.float64)

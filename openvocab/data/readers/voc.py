@@ -84,7 +84,9 @@ def _read(folder: Path, members: list[Path], parse: Any) -> AnnotationTable:
         for number, region in enumerate(root.iterfind("object"), 1):
             try:
                 label = labels[clean(region.findtext("name", ""))]
-                x1, y1, x2, y2 = (float(region.findtext(f"bndbox/{side}", "")) for side in ("xmin", "ymin", "xmax", "ymax"))
+                x1, y1, x2, y2 = (
+                    float(region.findtext(f"bndbox/{side}", "")) for side in ("xmin", "ymin", "xmax", "ymax")
+                )
             except (KeyError, ValueError):
                 faults.add(f"{file}: object {number} lacks a name, or a number in its bndbox.", lost_boxes=1)
                 continue

@@ -1,0 +1,5 @@
+import sys
+
+from openvocab.cli import main
+
+sys.exit(main())

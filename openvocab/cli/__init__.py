@@ -1,0 +1,33 @@
+"""The `openvocab` command. Each module here adds its commands, and imports what they need only when one runs."""
+
+import argparse
+import logging
+import signal
+import sys
+from collections.abc import Sequence
+
+from openvocab.cli import datasets, models, prediction, training
+from openvocab.errors import UserError
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Gives the exit status: 2 for a user's mistake, and 1 if some inputs were skipped."""
+    parser = argparse.ArgumentParser("openvocab", description="Find objects in images from any text prompt.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for module in (prediction, datasets, training, models):
+        module.add_commands(commands)
+    options = vars(parser.parse_args(arguments))
+    logger = logging.getLogger("openvocab")
+    logger.handlers, logger.propagate = [logging.StreamHandler()], False
+    logger.setLevel(logging.INFO)
+    try:
+        return options.pop("run")(**options) or 0
+    except UserError as error:
+        print(f"openvocab: {error}", file=sys.stderr)
+    except OSError as error:
+        where = f"{error.filename2 or error.filename}: " if error.filename else ""
+        print(f"openvocab: {where}{error.strerror or error}.", file=sys.stderr)
+    except KeyboardInterrupt:
+        print("openvocab: interrupted.", file=sys.stderr)
+        return 128 + signal.SIGINT
+    return 2

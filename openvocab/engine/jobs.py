@@ -1,0 +1,59 @@
+"""Reading a config, and running it as a training or a test job."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from mmengine.config import Config, DictAction
+
+from openvocab import compat  # noqa: F401
+from openvocab.engine.launch import find_launcher, join_job
+from openvocab.engine.runner import OpenVocabRunner
+from openvocab.errors import UserError
+from openvocab.files import CONFIGS, PathLike
+
+_TRAINING_KEYS = ["train_dataloader", "train_cfg", "optim_wrapper", "param_scheduler", "resume", "trainable"]
+
+
+def read_config(path: PathLike, options: list[str] | None = None) -> Config:
+    """path: a file, or one of ours as `configs/...` from any folder. options: KEY=VALUE texts that change it."""
+    parts = Path(path).parts
+    found = next(filter(Path.is_file, (Path(path), CONFIGS.joinpath(*parts[parts[:1] == ("configs",) :]))), None)
+    if found is None:
+        raise UserError(f"The config {path} does not exist. The packaged ones are in {CONFIGS}.")
+    if faulty := [option for option in options or () if "=" not in option]:
+        raise UserError(f"--cfg-options takes KEY=VALUE, and got {faulty[0]!r}.")
+    changes = dict(option.split("=", 1) for option in options or ())
+    try:
+        config = Config.fromfile(found)
+        config.merge_from_dict({key: DictAction._parse_iterable(value) for key, value in changes.items()})
+    except (SyntaxError, NameError, ImportError, TypeError, KeyError, AttributeError, AssertionError) as error:
+        raise UserError(f"The config {path} could not be read: {error}") from error
+    return config
+
+
+def build_runner(config: Config, work_dir: PathLike | None = None) -> OpenVocabRunner:
+    config.work_dir = str(work_dir or config.get("work_dir") or Path("work_dirs", Path(config.filename or "run").stem))
+    config.launcher = find_launcher()
+    join_job(config.launcher, config.get("env_cfg", {}).get("dist_cfg", {}).get("timeout", 1800))
+    return OpenVocabRunner.from_cfg(config)
+
+
+def train(config: Config, work_dir: PathLike | None = None) -> OpenVocabRunner:
+    runner = build_runner(config, work_dir)
+    runner.train()
+    return runner
+
+
+def test(config: Config, model: PathLike, work_dir: PathLike | None = None) -> dict[str, Any]:
+    """The whole of `model` must fit the config, whatever its training was allowed to leave out."""
+    for key in (*_TRAINING_KEYS, "load_fresh", "load_dropped"):
+        config.pop(key, None)
+    config.custom_hooks = [hook for hook in config.get("custom_hooks", ()) if hook.get("type") != "EMAHook"]
+    config.load_from = str(model)
+    return build_runner(config, work_dir).test()
+
+
+def leave_job() -> None:
+    if torch.distributed.is_initialized():
+        torch.distributed.destroy_process_group()

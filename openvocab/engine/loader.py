@@ -1,0 +1,77 @@
+"""Training batches, from a config's `train_dataloader`."""
+
+import signal
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from mmengine.dist import get_dist_info
+from mmengine.registry import DATASETS
+from torch.utils.data import DataLoader
+
+from openvocab.data.batch import Batch, collate
+from openvocab.data.dataset import RegionTextDataset, open_dataset
+from openvocab.data.order import BatchPlan
+from openvocab.data.samples import Augmentation, TrainingSamples
+from openvocab.errors import UserError
+from openvocab.models.base import OpenVocabularyDetector
+
+DATASETS.register_module("RegionTextDataset", module=open_dataset)
+
+
+def build_datasets(configs: dict[str, Any] | Sequence[dict[str, Any]]) -> list[RegionTextDataset]:
+    each = [configs] if isinstance(configs, dict) else configs
+    return [DATASETS.build({"type": "RegionTextDataset"} | dict(config)) for config in each]
+
+
+class TrainingLoader:
+    """Its length is the number of optimizer steps in an epoch.
+
+    dataset: one dataset's config, or a list of them to mix.
+    batch_size: the most images that a GPU takes at a time.
+    total_batch_size: the images of an optimizer step, on all GPUs together; `batch_size` on each by default.
+    The other arguments are those of `Augmentation` and `TrainingSamples`.
+    """
+
+    def __init__(
+        self,
+        model: OpenVocabularyDetector,
+        dataset: dict[str, Any] | Sequence[dict[str, Any]],
+        batch_size: int,
+        total_batch_size: int | None = None,
+        num_workers: int = 0,
+        augmentation: dict[str, Any] | None = None,
+        **samples: Any,
+    ) -> None:
+        self.rank, world_size = get_dist_info()
+        total = total_batch_size or batch_size * world_size
+        if total % world_size:
+            raise UserError(f"The total batch of {total} can't be shared by {world_size} processes. Change either.")
+        share = total // world_size
+        batch_size = max(size for size in range(1, batch_size + 1) if share % size == 0)
+        size, settings = model.settings.input_size, Augmentation(**augmentation or {})
+        self.dataset = TrainingSamples(build_datasets(dataset), size, settings, model.predicts_masks, **samples)
+        self.plan = BatchPlan(len(self.dataset), total, batch_size, world_size, num_workers)
+        self.dataset.windows_kept = self.plan.windows_a_worker
+
+    def __len__(self) -> int:
+        return self.plan.steps
+
+    def stream(self, seed: int, first_step: int, epochs: int) -> Iterator[Batch]:
+        """This rank's batches to the end of training, with no pause between epochs."""
+        samples: Any = self.dataset
+        loader = DataLoader(
+            samples,
+            batch_sampler=self.plan.batches(self.rank, seed, first_step, epochs),
+            num_workers=self.plan.workers,
+            collate_fn=partial(collate, vocabulary_size=self.dataset.vocabulary.size),
+            pin_memory=torch.cuda.is_available(),
+            worker_init_fn=_outlast_preemption,
+        )
+        yield from loader
+
+
+def _outlast_preemption(worker: int) -> None:
+    """SIGTERM goes to every process of a job, and the step in progress still needs its batches."""
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)

@@ -1,0 +1,125 @@
+"""MMEngine's runner, with strict and safe loading, atomic saving, and distributed training on CPUs too."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from mmengine.device import get_device
+from mmengine.dist import broadcast_object_list, master_only
+from mmengine.hooks import CheckpointHook
+from mmengine.model import MMDistributedDataParallel, is_model_wrapper
+from mmengine.runner import Runner
+from torch import Tensor, nn
+
+from openvocab import compat  # noqa: F401
+from openvocab.engine import checkpoints, evaluation_loop, optimizer, train_loop  # noqa: F401
+from openvocab.engine.loader import build_datasets
+from openvocab.errors import UserError
+from openvocab.models.base import OpenVocabularyDetector
+from openvocab.models.building import build_detector, load_state
+from openvocab.models.loading import load_model
+from openvocab.models.model_file import SavedModel
+
+Value = TypeVar("Value")
+
+
+class OpenVocabRunner(Runner):
+    """Besides MMEngine's, it reads these keys of a config.
+
+    load_from: any MODEL. load_fresh, load_dropped: see `load_state`.
+    resume: True for the work folder's latest checkpoint if there is one, or a checkpoint's path.
+    trainable: see `OpenVocabularyDetector.train_only`.
+    compile: whether to `torch.compile` the parts of the model.
+    """
+
+    @property
+    def detector(self) -> OpenVocabularyDetector:
+        return self.model.module if is_model_wrapper(self.model) else self.model
+
+    def build_model(self, model: dict[str, Any]) -> OpenVocabularyDetector:
+        """With its weights, since they may bring a text tower that DDP and the moving average must see."""
+        self._checkpoint = self._from_first_rank(self._find_checkpoint)
+        start = None
+        if self._checkpoint:
+            start = SavedModel(self._checkpoint["openvocab"]["model"], self._checkpoint["state_dict"])
+        elif self._load_from:
+            start = self._from_first_rank(lambda: load_model(self._load_from))
+        self.model_config = dict(model)
+        if model.get("learned") == "classes":
+            self.model_config["learned"] = start.config["learned"] if start else self._training_prompts()
+        detector = build_detector(self.model_config)
+        if self._train_loop is not None and not self._checkpoint:
+            detector.init_weights()
+        if start:
+            exceptions = [self.cfg.get(key, ()) for key in ("load_fresh", "load_dropped") if not self._checkpoint]
+            load_state(detector, start.state, start.source, *exceptions)
+        if self.cfg.get("trainable"):
+            detector.train_only(self.cfg.trainable)
+        return detector.to(memory_format=torch.channels_last)
+
+    def _training_prompts(self) -> list[str]:
+        tables = [dataset.table for dataset in build_datasets(self._train_dataloader["dataset"])]
+        return list(dict.fromkeys(each[0] for table in tables for each in table.classes["prompts"].to_pylist()))
+
+    def _find_checkpoint(self) -> dict[str, Any] | None:
+        path = checkpoints.latest_checkpoint(Path(self.work_dir)) if self._resume is True else self._resume
+        return checkpoints.read_checkpoint(Path(path)) if path else None
+
+    def _from_first_rank(self, read: Callable[[], Value]) -> Value:
+        """Other nodes need not have the file."""
+        shared: list[Any] = [None]
+        try:
+            shared[0] = read() if self.rank == 0 else None
+        except UserError as error:
+            shared[0] = error
+        broadcast_object_list(shared)
+        if isinstance(shared[0], UserError):
+            raise shared[0]
+        return shared[0]
+
+    def wrap_model(self, model_wrapper_cfg: dict[str, Any] | None, model: nn.Module) -> nn.Module:
+        if self._train_loop is None:
+            return model.to(get_device())
+        if self.distributed and get_device() == "cpu":
+            unused = self.cfg.get("find_unused_parameters", False)
+            return MMDistributedDataParallel(model, broadcast_buffers=False, find_unused_parameters=unused)
+        return super().wrap_model(model_wrapper_cfg, model)
+
+    def register_hook(self, hook: Any, priority: Any = None) -> None:
+        super().register_hook(hook, priority)
+        for each in self.hooks:
+            if isinstance(each, CheckpointHook) and each.max_keep_ckpts == 1:
+                each.max_keep_ckpts = 2  # it deletes the oldest before it writes the newest
+
+    def _init_model_weights(self) -> None:
+        """`build_model` has done it, and DDP has sent the result to every rank."""
+
+    def _maybe_compile(self, target: str) -> None:
+        if self.cfg.get("compile"):
+            for name in ("backbone", "neck", "bbox_head"):
+                getattr(self.detector, name, nn.Identity()).compile()
+
+    def load_or_resume(self) -> None:
+        if self._checkpoint:
+            checkpoints.restore_checkpoint(self, self._checkpoint)
+            self._checkpoint = None
+
+    @master_only
+    def save_checkpoint(
+        self, out_dir: str, filename: str, *_: Any, meta: dict[str, Any], save_optimizer: bool = True, **__: Any
+    ) -> None:
+        checkpoints.write_checkpoint(Path(out_dir, filename), checkpoints.gather_checkpoint(self, meta, save_optimizer))
+
+    def saved_model(self, state: dict[str, Tensor]) -> SavedModel:
+        known = self.train_dataloader.dataset.metainfo
+        return SavedModel(self.model_config, state, known["classes"], known["prompts"])
+
+    def train(self) -> nn.Module:
+        """Ends in `model.safetensors`, with the moving average's weights if there is one."""
+        model = super().train()
+        if self.rank == 0:
+            path = Path(self.work_dir, "model.safetensors")
+            self.saved_model(checkpoints.gather_checkpoint(self, {}, optimizer=False)["state_dict"]).write(path)
+            self.logger.info(f"The model is in {path}")
+        return model

@@ -1,0 +1,68 @@
+"""Running a model over a dataset and scoring it. Validation, `tools/test.py` and `evaluate` all do it here."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from openvocab.data.dataset import RegionTextDataset
+from openvocab.evaluation.metrics import Scores, score
+from openvocab.evaluation.protocols import SCORE_THR, choose_protocol
+from openvocab.evaluation.results import Results, write_results
+from openvocab.inference.engine import Engine
+from openvocab.inference.predictor import Found, Predictor
+from openvocab.threads import map_ahead
+
+_DETECTIONS_BETWEEN_CUTS = 2_000_000
+
+
+class Evaluator:
+    """protocol: a name, or None for the dataset's usual one.
+    results_file: where to write the detections for an official server.
+    """
+
+    def __init__(
+        self, dataset: RegionTextDataset, protocol: str | None = None, results_file: str | None = None
+    ) -> None:
+        self.dataset, self.results_file = dataset, results_file
+        self.protocol = choose_protocol(protocol, dataset.table)
+        self.vocabulary = self.protocol.vocabulary(dataset.table)
+        self._labels = self.protocol.labels(dataset.table).astype(np.int32)
+        self._parts: list[Results] = []
+        self._uncut = 0
+        _ = dataset.image_root  # fail before training, and not after its first epoch
+
+    def detect(
+        self, engine: Engine, rows: Sequence[int], size: int | None = None, threads: int = 1
+    ) -> Iterator[tuple[int, Found]]:
+        """Detect in these images, and keep the results."""
+        predictor = Predictor(engine, SCORE_THR, self.protocol.kept, size, engine.info.settings.square)
+        predictor.set_vocabulary(self.vocabulary)
+        inputs = map_ahead(lambda row: predictor.prepare(self.dataset.read_image(row)), rows, max(1, threads))
+        for row, found in zip(rows, predictor.detect(inputs), strict=True):
+            self._keep(row, found)
+            yield row, found
+
+    def _keep(self, row: int, found: Found) -> None:
+        boxes = np.concatenate([found.boxes[:, :2], found.boxes[:, 2:] - found.boxes[:, :2]], 1)
+        masks = None if found.masks is None else np.array(found.masks.to_coco_rle(), object)
+        rows = np.full(len(boxes), row, np.int32)
+        self._parts.append(Results(rows, self._labels[found.labels], found.scores, boxes, masks))
+        self._uncut += len(boxes)
+        if self._uncut > _DETECTIONS_BETWEEN_CUTS:
+            self._parts = [self.take_results()]
+
+    def take_results(self) -> Results:
+        """Those kept since the last call, within the protocol's limits."""
+        parts, self._parts, self._uncut = self._parts, [], 0
+        return self.protocol.limit(Results.join(parts))
+
+    def score(self, parts: Sequence[Results]) -> Scores:
+        """parts: from `take_results` on each rank. How the images were shared changes nothing."""
+        table, results = self.dataset.table, Results.join(parts)
+        if len(parts) > 1:
+            results = self.protocol.limit(results.take(results.rows.argsort(stable=True)))
+        if self.results_file:
+            write_results(Path(self.results_file), results, table)
+        has_masks = results.masks is not None and table.regions["mask"].null_count < table.regions.num_rows
+        return score(table, results, self.protocol, ("bbox", "segm") if has_masks else ("bbox",))

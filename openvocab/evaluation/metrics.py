@@ -1,0 +1,147 @@
+"""Average precision and recall. hotcoco matches detections to annotations, and the means are taken here."""
+
+from typing import Any, NamedTuple
+
+import hotcoco
+import numpy as np
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from openvocab.data.classes import base_and_novel
+from openvocab.data.masks import encode_mask, parse_mask
+from openvocab.data.table import AnnotationTable
+from openvocab.errors import UserError
+from openvocab.evaluation.protocols import Protocol
+from openvocab.evaluation.results import Results
+
+UNDEFINED = -1.0  # for a group without annotations, as in pycocotools
+_AREAS = {"s": 1, "m": 2, "l": 3}
+
+
+class Scores(NamedTuple):
+    """metrics: fractions by name. classes: the name, AP and AP50 of each class that has annotations."""
+
+    metrics: dict[str, float]
+    classes: list[dict[str, Any]]
+
+    def table(self) -> str:
+        """The classes, for a terminal or a log."""
+        columns = list(self.classes[0]) if self.classes else []
+        table = Table(*columns, box=None)
+        for row in self.classes:
+            table.add_row(Text(repr(row["name"])[1:-1]), *(f"{row[name]:.3f}" for name in columns[1:]))
+        console = Console(color_system=None, width=120)
+        with console.capture() as capture:
+            console.print(table)
+        return capture.get()
+
+
+def score(table: AnnotationTable, results: Results, protocol: Protocol, iou_types: tuple[str, ...]) -> Scores:
+    """iou_types: "bbox", "segm" or both. The metrics of masks are prefixed `mask_`."""
+    labels = protocol.labels(table)
+    results = protocol.limit(results)
+    if protocol.federated:
+        results = results.take(_is_known(table, results))
+    metrics: dict[str, float] = {}
+    classes: dict[int, dict[str, Any]] = {}
+    for iou_type in iou_types:
+        prefix = "mask_" * (iou_type == "segm")
+        curves = _match(table, results, protocol, labels, iou_type)
+        if protocol.agnostic:
+            recall = curves["recall"][..., -1]
+            found = {"AR300": _mean(recall[..., 0])} | {f"AR{n}": _mean(recall[..., at]) for n, at in _AREAS.items()}
+        else:
+            precision = curves["precision"][..., -1]
+            found = _precisions(precision, _groups(table, protocol, labels))
+            for label, own in zip(labels.tolist(), precision[..., 0].transpose(2, 0, 1), strict=True):
+                if own.max() > UNDEFINED:
+                    row = classes.setdefault(label, {"name": table.names[label]})
+                    row |= {f"{prefix}AP": _mean(own), f"{prefix}AP50": _mean(own[0])}
+        metrics |= {prefix + name: value for name, value in found.items()}
+    return Scores(metrics, list(classes.values()))
+
+
+def _mean(values: np.ndarray) -> float:
+    defined = values[values > UNDEFINED]
+    return float(defined.mean()) if defined.size else UNDEFINED
+
+
+def _precisions(precision: np.ndarray, groups: dict[str, np.ndarray]) -> dict[str, float]:
+    """precision: (IoU thresholds, recall levels, classes, areas)."""
+    overall = precision[..., 0]
+    metrics = {"AP": _mean(overall), "AP50": _mean(overall[0]), "AP75": _mean(overall[5])}
+    metrics |= {f"AP{name}": _mean(precision[..., at]) for name, at in _AREAS.items()}
+    return metrics | {name: _mean((overall[0] if "50" in name else overall)[..., at]) for name, at in groups.items()}
+
+
+def _groups(table: AnnotationTable, protocol: Protocol, labels: np.ndarray) -> dict[str, np.ndarray]:
+    """For each metric over some of the classes, which of `labels` those are."""
+    groups = {}
+    if protocol.federated:
+        frequencies = np.array(table.classes["frequency"].to_pylist(), object)[labels]
+        groups |= {f"AP{frequency}": frequencies == frequency for frequency in "rcf"}
+    if protocol.open_classes or table.classes["novel"].null_count < len(table.names):
+        base, novel = base_and_novel(table)
+        groups |= {"AP50_base": np.isin(labels, base), "AP50_novel": np.isin(labels, novel)}
+    return groups
+
+
+def _is_known(table: AnnotationTable, results: Results) -> np.ndarray:
+    """The evaluator would ignore the other detections too, after five times the work."""
+    known = np.zeros((len(table), len(table.names)), bool)
+    known[table.regions["image"].to_numpy(), table.labels] = True
+    absent = table.images["absent"].combine_chunks()
+    known[absent.value_parent_indices().to_numpy(), absent.flatten().to_numpy()] = True
+    return known[results.rows, results.labels]
+
+
+def _match(table: AnnotationTable, results: Results, protocol: Protocol, labels: np.ndarray, iou_type: str) -> Any:
+    # The official evaluators break ties between equal scores in the order of the images' ids.
+    image_ids = table.images["id"].to_numpy().argsort().argsort() + 1
+    truth = _ground_truth(table, image_ids, protocol, iou_type)
+    detections: Any = np.column_stack([image_ids[results.rows], results.boxes, results.scores, results.labels + 1])
+    if iou_type == "segm":  # without the box, so that a detection's area is its mask's
+        masks = [] if results.masks is None else results.masks
+        detections = [
+            {"image_id": int(row[0]), "score": row[5], "category_id": int(row[6]), "segmentation": mask}
+            for row, mask in zip(detections.tolist(), masks, strict=True)
+        ]
+    found = hotcoco.LVISResults(truth, detections, max_dets=-1) if protocol.federated else truth.load_res(detections)
+    evaluation = hotcoco.COCOeval(truth, found, iou_type, lvis_style=protocol.federated)  # type: ignore[arg-type]
+    evaluation.params.max_dets = [protocol.scored]
+    evaluation.params.cat_ids = (labels + 1).tolist()
+    evaluation.params.use_cats = not protocol.agnostic
+    evaluation.evaluate()
+    evaluation.accumulate()
+    return evaluation.eval
+
+
+def _ground_truth(table: AnnotationTable, image_ids: np.ndarray, protocol: Protocol, iou_type: str) -> hotcoco.COCO:
+    images = table.images.select(["width", "height", "absent", "partial"]).to_pylist()
+    for image, image_id in zip(images, image_ids.tolist(), strict=True):
+        image["id"] = image_id
+        for ours, theirs in (("absent", "neg_category_ids"), ("partial", "not_exhaustive_category_ids")):
+            image[theirs] = [label + 1 for label in image.pop(ours) or ()]
+    categories = [{"id": label + 1, "name": str(label)} for label in range(len(table.names))]
+    owners, area = table.regions["image"].to_numpy(), table.regions["area"].to_numpy()
+    masks = None
+    if iou_type == "segm":
+        parsed = [parse_mask(text) for text in table.regions["mask"].to_pylist()]
+        if not any(parsed):
+            raise UserError(f"{table.source} has no masks to score against.")
+        sizes = ((images[row]["width"], images[row]["height"]) for row in owners)
+        # An object that has only a box is scored as that box.
+        outlines = ([[x, y, x + w, y, x + w, y + h, x, y + h]] for x, y, w, h in table.boxes.tolist())
+        masks = [encode_mask(mask or box, *size) for mask, box, size in zip(parsed, outlines, sizes, strict=True)]
+    crowd = table.regions["crowd"].to_numpy()
+    return hotcoco.COCO.from_arrays(
+        images,
+        categories,
+        image_ids[owners],
+        table.labels + 1,
+        table.boxes,
+        area=area,
+        iscrowd=crowd,
+        segmentation=masks,
+    )

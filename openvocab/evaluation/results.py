@@ -1,0 +1,102 @@
+"""A dataset's detections as columns, and COCO's results files."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+
+from openvocab.data.masks import encode_mask
+from openvocab.data.records import IdIndex, decode_chunks
+from openvocab.data.table import AnnotationTable
+from openvocab.errors import UserError
+from openvocab.files import PathLike, atomic_path, read_json
+
+_RECORDS_A_WRITE = 50_000
+
+
+class Results(NamedTuple):
+    """rows, labels: (N,) positions in a table's images and classes.
+    boxes: (N, 4) xywh. masks: (N,) objects, each a compressed RLE; None without masks.
+    """
+
+    rows: np.ndarray
+    labels: np.ndarray
+    scores: np.ndarray
+    boxes: np.ndarray
+    masks: np.ndarray | None = None
+
+    @classmethod
+    def join(cls, parts: Sequence["Results"]) -> "Results":
+        filled = [part for part in parts if len(part.rows)] or list(parts[:1])
+        if not filled:
+            return cls(np.zeros(0, np.int32), np.zeros(0, np.int32), np.zeros(0), np.zeros((0, 4)))
+        columns: list[Any] = [None if each[0] is None else np.concatenate(each) for each in zip(*filled, strict=True)]
+        return cls(*columns)
+
+    def take(self, index: np.ndarray) -> "Results":
+        columns: list[Any] = [None if column is None else column[index] for column in self]
+        return Results(*columns)
+
+    def best_of_each(self, groups: np.ndarray, limit: int) -> "Results":
+        """At most `limit` of each group. Of equal scores the first stays, and the order is kept."""
+        crowded = np.flatnonzero((np.bincount(groups) > limit)[groups])
+        if not len(crowded):
+            return self
+        order = crowded[np.lexsort((-self.scores[crowded], groups[crowded]))]
+        keep = np.ones(len(groups), bool)
+        keep[order[limit:][groups[order[limit:]] == groups[order[:-limit]]]] = False
+        return self.take(keep)
+
+
+class _Record(msgspec.Struct, gc=False, omit_defaults=True):
+    image_id: int | str
+    category_id: int | str
+    score: float
+    bbox: tuple[float, float, float, float] | None = None
+    segmentation: dict[str, Any] | list[list[float]] | None = None
+
+
+def read_results(path: PathLike, table: AnnotationTable, masks: bool) -> Results:
+    def refuse(position: int, reason: str) -> None:
+        raise UserError(f"{path}: record {position}: {reason}.")
+
+    images, classes = (IdIndex(each["id"].to_pylist()) for each in (table.images, table.classes))
+    needed, parts = "segmentation" if masks else "bbox", []
+    for positions, records in decode_chunks(read_json(path, list[msgspec.Raw]), _Record, refuse):
+        rows = images.positions([record.image_id for record in records])
+        labels = classes.positions([record.category_id for record in records])
+        scores = np.array([record.score for record in records])
+        boxes = np.array([record.bbox or (0, 0, 0, 0) for record in records], np.float64)
+        faults = {
+            f"its image_id is not in {table.source}": rows < 0,
+            f"its category_id is not in {table.source}": labels < 0,
+            f"it has no {needed}; check --iou-type": np.array([not getattr(each, needed) for each in records]),
+            "a number is not finite": ~np.isfinite(scores + boxes.sum(1)),
+        }
+        for reason, faulty in faults.items():
+            if faulty.any():
+                refuse(positions[faulty.argmax()], reason)
+        encoded = None
+        if masks:
+            sizes = zip(*(table.images[side].to_numpy()[rows].tolist() for side in ("width", "height")), strict=True)
+            try:
+                encoded = np.array([encode_mask(each.segmentation, *next(sizes)) for each in records], object)
+            except (KeyError, TypeError, ValueError) as error:
+                raise UserError(f"{path} has a segmentation that is neither polygons nor RLE.") from error
+        parts.append(Results(rows, labels, scores, boxes, encoded))
+    return Results.join(parts)
+
+
+def write_results(path: Path, results: Results, table: AnnotationTable) -> None:
+    """In the form that the COCO and LVIS servers take."""
+    image_ids, class_ids = (each["id"].to_numpy() for each in (table.images, table.classes))
+    with atomic_path(path) as partial, partial.open("wb") as file:
+        file.write(b"[")
+        for start in range(0, len(results.rows), _RECORDS_A_WRITE):
+            part = results.take(np.arange(start, min(start + _RECORDS_A_WRITE, len(results.rows))))
+            columns = [image_ids[part.rows], class_ids[part.labels], part.scores, part.boxes]
+            lists = (column.tolist() for column in [*columns, *([] if part.masks is None else [part.masks])])
+            file.write(b"," * (start > 0) + msgspec.json.encode(list(map(_Record, *lists)))[1:-1])
+        file.write(b"]\n")

@@ -1,0 +1,1 @@
+"""From images to detections. Only the torch engine and the exporter import torch."""

@@ -1,0 +1,49 @@
+"""A network's candidates, and the choice of detections among them. The arrays are NumPy's or PyTorch's."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+MAX_CANDIDATES = 30_000  # an image's best, which go to NMS
+
+Array = Any
+Suppress = Callable[[Array, Array, Array, float], Array]
+
+
+class Candidates(NamedTuple):
+    """N pairs of a place and a prompt, from all images of a batch. N may be 0.
+
+    images: (N,) each one's index in the batch.
+    labels: (N,) its prompt's index.
+    scores: (N,) from 0 to 1.
+    boxes: (N, 4) xyxy in input pixels.
+    coefficients: (N, C), and prototypes: (B, C, h, w). A mask is the sigmoid of their product. None without masks.
+    """
+
+    images: Array
+    labels: Array
+    scores: Array
+    boxes: Array
+    coefficients: Array = None
+    prototypes: Array = None
+
+    def take(self, rows: Array) -> "Candidates":
+        coefficients = None if self.coefficients is None else self.coefficients[rows]
+        return Candidates(*(column[rows] for column in self[:4]), coefficients, self.prototypes)
+
+
+def select(candidates: Candidates, suppress: Suppress | None, iou: float, limit: int) -> Candidates:
+    """One image's best `limit` after NMS, best first.
+
+    suppress: from boxes, scores and labels in falling order of score, to the rising indices that per-class NMS keeps.
+    """
+    order = (-candidates.scores).argsort(stable=True)[:MAX_CANDIDATES]
+    if suppress is None or not len(order):
+        return candidates.take(order[:limit])
+    # No box is suppressed by a worse one, so NMS on the best few is exact as soon as it keeps enough.
+    count = 4 * limit
+    while True:
+        best = candidates.take(order[:count])
+        kept = suppress(best.boxes, best.scores, best.labels, iou)
+        if len(kept) >= limit or count >= len(order):
+            return best.take(kept[:limit])
+        count *= 3

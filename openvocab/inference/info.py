@@ -1,0 +1,50 @@
+"""What the inference path needs to know about a model, whichever engine runs it."""
+
+import msgspec
+
+from openvocab.errors import UserError
+
+STRIDE = 32
+MAX_SIZE = 4096
+
+
+class Settings(msgspec.Struct, frozen=True):
+    """input_size: the long side that images are scaled to.
+    square: whether evaluation pads images to the full square, or only to the stride.
+    nms_iou: a box that overlaps a better one of its class by more is dropped.
+    score_thr: prediction's default.
+    """
+
+    input_size: int = 640
+    square: bool = True
+    nms_iou: float = 0.7
+    score_thr: float = 0.25
+
+    def __post_init__(self) -> None:
+        check_size(self.input_size)
+
+
+class ModelInfo(msgspec.Struct):
+    """classes, prompts: the names that it looks for by default, and each one's prompts. Both may be empty.
+    text_identity: the text encoder's, under which its embeddings are cached.
+    learned, learned_width: the learned part of some prompts' embeddings; that of all others is zeros.
+    fixed_size: whether it takes only squares of `input_size`.
+    fixed_vocabulary: whether it finds only its own classes.
+    has_nms: whether its candidates are final.
+    """
+
+    settings: Settings
+    masks: bool
+    classes: list[str]
+    prompts: list[list[str]]
+    text_identity: str
+    learned: dict[str, list[float]]
+    learned_width: int
+    fixed_size: bool = False
+    fixed_vocabulary: bool = False
+    has_nms: bool = False
+
+
+def check_size(size: int) -> None:
+    if not 2 * STRIDE <= size <= MAX_SIZE or size % STRIDE:
+        raise UserError(f"The input size is {size}. It must be a multiple of {STRIDE} from {2 * STRIDE} to {MAX_SIZE}.")

@@ -1,0 +1,117 @@
+"""The one inference path: an engine and a vocabulary, from images to boxes in those images' pixels."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import groupby, islice
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from openvocab.errors import UserError, some_of
+from openvocab.inference.candidates import Candidates, select
+from openvocab.inference.engine import Engine
+from openvocab.inference.info import check_size
+from openvocab.inference.letterbox import Letterbox
+from openvocab.inference.masks import decode_masks
+from openvocab.text.vocabulary import Vocabulary
+
+
+class Found(NamedTuple):
+    """An image's N detections, best first. N may be 0.
+
+    boxes: (N, 4) xyxy in the image's pixels. labels: (N,) indices of the vocabulary's classes.
+    masks: a `supervision.CompactMask`, or None if the model has no masks.
+    """
+
+    boxes: np.ndarray
+    scores: np.ndarray
+    labels: np.ndarray
+    masks: Any = None
+
+
+class Prepared(NamedTuple):
+    pixels: np.ndarray
+    letterbox: Letterbox
+
+
+def embed(engine: Engine, prompts: Sequence[str], learned: Mapping[str, Sequence[float]]) -> np.ndarray:
+    """(prompts, width): each one's text embedding, and then its learned part or zeros."""
+    parts = np.zeros((len(prompts), engine.info.learned_width), np.float32)
+    for row, prompt in zip(parts, prompts, strict=True):
+        if prompt in learned:
+            row[: len(learned[prompt])] = learned[prompt]
+    return np.concatenate([engine.encode(prompts), parts], 1)
+
+
+class Predictor:
+    """size: the long side that images are scaled to; the model's own by default.
+    square: pads to the full square, and not only to the stride.
+    """
+
+    def __init__(
+        self,
+        engine: Engine,
+        score_thr: float | None = None,
+        max_detections: int = 300,
+        size: int | None = None,
+        square: bool = False,
+    ) -> None:
+        info = engine.info
+        self.engine, self.learned = engine, dict(info.learned)
+        self.score_thr = info.settings.score_thr if score_thr is None else score_thr
+        self.max_detections, self.square = max_detections, square or info.fixed_size
+        self.size = info.settings.input_size if size is None else size
+        check_size(self.size)
+        if info.fixed_size and self.size != info.settings.input_size:
+            raise UserError(f"This export takes {info.settings.input_size} pixels. Export again with --size {size}.")
+        if not 0 <= self.score_thr <= 1:
+            raise UserError(f"The score threshold is {score_thr}. It must be from 0 to 1.")
+        if max_detections < 1:
+            raise UserError(f"The most detections for an image is {max_detections}. It must be at least 1.")
+
+    def set_vocabulary(self, vocabulary: Vocabulary) -> None:
+        if self.engine.info.fixed_vocabulary:
+            folded, labels = None, self._labels_of_fixed_prompts(vocabulary)
+        else:
+            # In one order, so that not even rounding depends on the user's.
+            order = sorted(range(len(vocabulary.prompts)), key=vocabulary.prompts.__getitem__)
+            folded = self.engine.fold(embed(self.engine, [vocabulary.prompts[at] for at in order], self.learned))
+            labels = vocabulary.labels[order]
+        self.vocabulary, self._folded, self._labels = vocabulary, folded, self.engine.from_numpy(labels)
+
+    def _labels_of_fixed_prompts(self, vocabulary: Vocabulary) -> np.ndarray:
+        """For each prompt that is baked into an export, its class in `vocabulary`, or -1."""
+        info = self.engine.info
+        own = Vocabulary.of(info.prompts, info.classes)
+        if own.prompts == vocabulary.prompts:
+            return vocabulary.labels
+        labels = dict(zip(vocabulary.prompts, vocabulary.labels.tolist(), strict=True))
+        if missing := sorted(labels.keys() - set(own.prompts)):
+            raise UserError(
+                f"This export has its prompts baked in, and lacks {some_of(map(repr, missing))}. "
+                "Export again with those prompts, or with none so that they can change."
+            )
+        return np.array([labels.get(prompt, -1) for prompt in own.prompts])
+
+    def prepare(self, image: np.ndarray) -> Prepared:
+        """image: (H, W, 3) uint8 BGR. Safe to call from other threads."""
+        letterbox = Letterbox.fit(image, self.size, self.square)
+        return Prepared(letterbox.apply(image), letterbox)
+
+    def detect(self, inputs: Iterable[Prepared]) -> Iterator[Found]:
+        """Only inputs of one shape share a batch, so that no result depends on the others."""
+        for _, alike in groupby(inputs, lambda each: each.letterbox.canvas):
+            while batch := list(islice(alike, self.engine.batch_size)):
+                candidates = self.engine.run(np.stack([each.pixels for each in batch]), self._folded, self.score_thr)
+                candidates = candidates._replace(labels=self._labels[candidates.labels])
+                for index, each in enumerate(batch):
+                    yield self._finish(candidates, index, each.letterbox)
+
+    def _finish(self, candidates: Candidates, index: int, letterbox: Letterbox) -> Found:
+        engine, info = self.engine, self.engine.info
+        candidates = candidates.take((candidates.images == index) & (candidates.labels >= 0))
+        best = select(candidates, None if info.has_nms else engine.suppress, info.settings.nms_iou, self.max_detections)
+        boxes, masks = letterbox.to_original(engine.to_numpy(best.boxes)), None
+        if info.masks:
+            parts = engine.to_numpy(best.coefficients), engine.to_numpy(best.prototypes[index])
+            masks = decode_masks(*parts, boxes, letterbox)
+        return Found(boxes, engine.to_numpy(best.scores), engine.to_numpy(best.labels), masks)

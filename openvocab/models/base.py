@@ -1,0 +1,95 @@
+"""What a detector implements to be trained, evaluated, run and exported by the shared code."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from mmengine.model import BaseModel
+from mmengine.registry import MODELS
+from torch import Tensor, nn
+
+from openvocab.data.batch import Batch
+from openvocab.errors import UserError
+from openvocab.inference.candidates import Candidates
+from openvocab.inference.info import Settings
+from openvocab.models.learned import LearnedPrompts
+from openvocab.text.encoders import TextEncoder
+
+
+class FoldedDetector(nn.Module):
+    """A copy of a detector for inference. Both methods must be traceable, since exports are made from them."""
+
+    def fold(self, embeddings: Tensor) -> dict[str, Tensor]:
+        """All that is constant for a vocabulary. embeddings: (P, width) as `OpenVocabularyDetector.embeddings`."""
+        raise NotImplementedError
+
+    def forward(self, pixels: Tensor, vocabulary: dict[str, Tensor], score_thr: Tensor) -> Candidates:
+        """pixels: (B, H, W, 3) uint8 BGR. vocabulary: from `fold`. score_thr: a scalar."""
+        raise NotImplementedError
+
+    def set_precision(self, dtype: torch.dtype) -> None:
+        """Run the heavy layers in `dtype`. `fold` takes, and `forward` gives, float32 still."""
+        raise NotImplementedError
+
+
+class OpenVocabularyDetector(BaseModel):
+    """text_encoder: its config.
+    learned: the prompts that have a learned part, besides their text embedding.
+    extension_width: the features of the heads that fine-tuning added for those prompts.
+    settings: the fields of `Settings`.
+    """
+
+    scope = "mmengine"  # the OpenMMLab registry that the config's parts are looked up in
+    sums_over_batch = False  # whether the loss grows with the batch, or is its mean
+    predicts_masks = False
+
+    def __init__(
+        self, text_encoder: dict[str, Any], learned: Sequence[str] = (), extension_width: int = 0, **settings: Any
+    ) -> None:
+        super().__init__()
+        self.settings = Settings(**settings)
+        self.text_encoder: TextEncoder = MODELS.build(text_encoder)
+        self.learned = LearnedPrompts(learned, self.text_encoder.dim, extension_width)
+        self._frozen_modules: list[nn.Module] = []
+
+    def loss(self, batch: Batch) -> dict[str, Tensor]:
+        raise NotImplementedError
+
+    def folded(self) -> FoldedDetector:
+        raise NotImplementedError
+
+    def forward(self, batch: Batch) -> dict[str, Tensor]:
+        return self.loss(batch)
+
+    def prepare_training(self, prompts: Sequence[str], device: torch.device) -> None:
+        """prompts: what the batches' `prompt_ids` index."""
+        self.text_encoder.prepare_training(prompts, device)
+        self.learned.prepare_training(prompts)
+
+    def embeddings(self, batch: Batch) -> Tensor:
+        """(B, P, width): each prompt's text embedding and then its learned part. `learned.split` parts them."""
+        text = self.text_encoder(batch.prompt_ids).to(batch.pixels.device, non_blocking=True)
+        return torch.cat([text, self.learned(batch.prompt_ids)], -1)
+
+    def adapt_state(self, state: dict[str, Tensor]) -> dict[str, Tensor]:
+        """A state from another configuration, with what carries over exactly brought to this model's shapes."""
+        return self.learned.adapt_state(state, "learned.")
+
+    def train_only(self, prefixes: Sequence[str]) -> None:
+        """Freeze every parameter and BatchNorm statistic whose name starts with none of `prefixes`."""
+        names = [name for name, _ in self.named_parameters()]
+        if unknown := [prefix for prefix in prefixes if not any(name.startswith(prefix) for name in names)]:
+            raise UserError(f"`trainable` names {unknown[0]!r}, and no parameter of the model starts with that.")
+        for name, parameter in self.named_parameters():
+            parameter.requires_grad_(parameter.requires_grad and name.startswith(tuple(prefixes)))
+        self._frozen_modules = [
+            module
+            for module in self.modules()
+            if (parameters := list(module.parameters())) and not any(each.requires_grad for each in parameters)
+        ]
+
+    def train(self, mode: bool = True) -> "OpenVocabularyDetector":
+        super().train(mode)
+        for module in self._frozen_modules:
+            module.eval()
+        return self

@@ -1,0 +1,100 @@
+"""Building a detector from a config, and filling it with weights strictly."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from mmengine.model import BaseModel
+from mmengine.registry import MODELS, TASK_UTILS, DefaultScope, Registry
+from torch import Tensor
+
+from openvocab.errors import UserError, some_of
+from openvocab.models.base import OpenVocabularyDetector
+from openvocab.plugins import register_parts
+
+# They make MMEngine import a package or fetch a checkpoint, and a finished model needs neither.
+_UNSTORED_KEYS = ("_scope_", "init_cfg")
+
+
+def build_detector(config: Mapping[str, Any]) -> OpenVocabularyDetector:
+    register_parts()
+    kind = _registered(config.get("type"))
+    if not (isinstance(kind, type) and issubclass(kind, OpenVocabularyDetector)):
+        raise UserError(f"{config.get('type')!r} is not a detector that an installed package registers.")
+    with DefaultScope.overwrite_default_scope(kind.scope):
+        try:
+            return kind(**{key: value for key, value in config.items() if key != "type"})
+        except (TypeError, KeyError) as error:
+            raise UserError(f"The model's config does not fit its parts: {error}") from error
+
+
+def storable(config: Any) -> Any:
+    """A model's config as plain JSON values."""
+    if isinstance(config, Mapping):
+        return {key: storable(value) for key, value in config.items() if key not in _UNSTORED_KEYS}
+    if isinstance(config, list | tuple):
+        return [storable(value) for value in config]
+    return config.__name__ if isinstance(config, type) else config
+
+
+def check_parts(config: Any, source: object, top: bool = True) -> None:
+    """Refuse a stored config that names anything but registered model parts: registries import any dotted name."""
+    if isinstance(config, dict):
+        if "type" in config:
+            kind = _registered(config["type"])
+            # Some of MMDetection's whole detectors evaluate a config file that they are given.
+            if kind is None or (not top and isinstance(kind, type) and issubclass(kind, BaseModel)):
+                raise UserError(
+                    f"{source} names {config['type']!r}, which is not a model part of any installed package. "
+                    "It was not loaded. If you trust the file, install the package that it was trained with."
+                )
+        if unsafe := [key for key in _UNSTORED_KEYS if key in config]:
+            raise UserError(f"{source} has the key {unsafe[0]!r} in its config, which no model file may have.")
+        config = list(config.values())
+    if isinstance(config, list):
+        for value in config:
+            check_parts(value, source, top=False)
+
+
+def _registered(name: object) -> Any:
+    """Looked up without importing anything."""
+    if not isinstance(name, str):
+        return name if isinstance(name, type) else None
+    scope, _, name = name.rpartition(".")
+    registries: list[Registry] = [MODELS, TASK_UTILS]
+    for registry in registries:
+        if scope in ("", registry.scope) and name in registry.module_dict:
+            return registry.module_dict[name]
+        registries += registry.children.values()
+    return None
+
+
+def load_state(
+    model: OpenVocabularyDetector,
+    state: dict[str, Tensor],
+    source: object,
+    fresh: Sequence[str] = (),
+    dropped: Sequence[str] = (),
+) -> None:
+    """Any mismatch is an error, except in keys that contain one of these texts.
+
+    fresh: what may be missing from `state`, or of another shape there, and then keeps its initial value.
+    dropped: what the model may lack.
+    """
+    if any(key.startswith("text_encoder.tower.") for key in state):
+        model.text_encoder.own_tower()
+    else:
+        fresh = [*fresh, "text_encoder.tower."]  # it has the named weights
+    wanted, state = model.state_dict(), model.adapt_state(state)
+    fitting = {key: value for key, value in state.items() if key in wanted and value.shape == wanted[key].shape}
+    unfilled = [key for key in wanted if key not in fitting and not any(text in key for text in fresh)]
+    mismatches = {
+        "missing": [key for key in unfilled if key not in state],
+        "of another shape": [key for key in unfilled if key in state],
+        "unexpected": [key for key in state if key not in wanted and not any(text in key for text in dropped)],
+    }
+    if found := [f"{kind}: {some_of(keys, 3)}" for kind, keys in mismatches.items() if keys]:
+        raise UserError(
+            f"{source} does not fit the model. Keys {'; '.join(found)}. "
+            "Use the config of its architecture, or list the modules in `load_fresh` and `load_dropped`."
+        )
+    model.load_state_dict(wanted | fitting)

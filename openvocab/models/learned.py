@@ -1,0 +1,60 @@
+"""What fine-tuning learns for a prompt, on top of its text embedding."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+
+class PromptParts(NamedTuple):
+    """text: (..., D) as the encoder gave it.
+    classes: (..., D) the text plus its learned offset: what objects are compared with.
+    bias: (...) added to the prompt's logit.
+    extension: (..., E) its weights on the features of added heads.
+    """
+
+    text: Tensor
+    classes: Tensor
+    bias: Tensor
+    extension: Tensor
+
+
+class LearnedPrompts(nn.Module):
+    """A row of offset, bias and extension weights for each name. Every other prompt has zeros, and so is unchanged."""
+
+    def __init__(self, names: Sequence[str], text_width: int, extension_width: int) -> None:
+        super().__init__()
+        self.names, self.text_width, self.width = list(names), text_width, text_width + 1 + extension_width
+        self.weight = nn.Parameter(torch.zeros(len(names), self.width)) if names else None
+        self.zeros: Tensor
+        self.register_buffer("zeros", torch.zeros(1, self.width), persistent=False)
+        self._rows = np.zeros(0, np.int64)
+
+    def prepare_training(self, prompts: Sequence[str]) -> None:
+        rows = {name: row for row, name in enumerate(self.names)}
+        self._rows = np.array([rows.get(prompt, len(rows)) for prompt in prompts], np.int64)
+
+    def forward(self, prompt_ids: Tensor) -> Tensor:
+        if self.weight is None:
+            return self.zeros[0].expand(*prompt_ids.shape, -1)
+        rows = torch.from_numpy(self._rows[prompt_ids.numpy()]).to(self.zeros.device, non_blocking=True)
+        return functional.embedding(rows, torch.cat([self.weight, self.zeros]))
+
+    def rows(self) -> dict[str, list[float]]:
+        return {} if self.weight is None else dict(zip(self.names, self.weight.tolist(), strict=True))
+
+    def split(self, embeddings: Tensor) -> PromptParts:
+        width = self.text_width
+        text, offset = embeddings[..., :width], embeddings[..., width : 2 * width]
+        return PromptParts(text, text + offset, embeddings[..., 2 * width], embeddings[..., 2 * width + 1 :])
+
+    def adapt_state(self, state: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:
+        """New names and new heads come after the old ones, and start at zero."""
+        if self.weight is None:
+            return state
+        old = state.get(prefix + "weight", torch.zeros(0, self.width))
+        rows, columns = (max(0, new - had) for new, had in zip(self.weight.shape, old.shape, strict=True))
+        return state | {prefix + "weight": functional.pad(old, (0, columns, 0, rows))}

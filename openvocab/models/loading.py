@@ -1,0 +1,37 @@
+"""From what a user calls a model to its weights."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from openvocab.errors import UserError
+from openvocab.files import PathLike
+from openvocab.models.model_file import SavedModel
+from openvocab.models.pickles import read_pickle
+from openvocab.plugins import named_model, plugins
+
+
+def load_model(model: PathLike) -> SavedModel:
+    """model: a name from `openvocab models`, a model file, a training checkpoint, or another project's checkpoint."""
+    if named := named_model(model):
+        return replace(named.load(), source=str(model))
+    path = Path(model)
+    if path.is_dir():
+        raise UserError(f"{path} is a folder. Name the model file in it, such as model.safetensors.")
+    with path.open("rb") as file:
+        is_safetensors = file.read(9)[8:] == b"{"
+    return SavedModel.read(path) if is_safetensors else load_checkpoint(path)
+
+
+def load_checkpoint(path: Path) -> SavedModel:
+    checkpoint = read_pickle(path)
+    state = checkpoint.get("state_dict", checkpoint) if isinstance(checkpoint, dict) else None
+    if isinstance(state, dict) and all(isinstance(key, str) and torch.is_tensor(each) for key, each in state.items()):
+        if "openvocab" in checkpoint:
+            return SavedModel.described(checkpoint["openvocab"], state, path)
+        state = {key.removeprefix("module."): value for key, value in state.items()}
+        for plugin in plugins():
+            if converted := plugin.convert(state):
+                return replace(converted, source=str(path))
+    raise UserError(f"{path} is not a checkpoint of any installed detector. `openvocab models` lists those that are.")

@@ -1,0 +1,150 @@
+"""RepVL-PAN (section 3.3): YOLOv8's neck, with text guiding the image features and the image updating the text."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from mmcv.cnn import ConvModule
+from mmengine.registry import MODELS
+from torch import Tensor, nn
+from torch.nn import functional
+
+from openvocab import compat  # noqa: F401
+
+# isort: split
+from mmyolo.models.layers import CSPLayerWithTwoConv
+from mmyolo.models.necks import YOLOv8PAFPN
+from mmyolo.models.utils import make_divisible
+
+HEAD_WIDTH = 32
+_PRODUCTS_A_TILE = {"cpu": 1 << 19}  # what stays in a core's cache
+_PRODUCTS_ELSEWHERE = 1 << 27
+
+
+def best_match(pixels: Tensor, guide: Tensor) -> Tensor:
+    """The largest dot product over prompts, without ever storing pixels × prompts.
+
+    pixels: (B, heads, N, 32). guide: (B or 1, heads, P, 32). Gives (B, heads, N).
+    """
+    if torch.jit.is_tracing():
+        return (guide @ pixels.mT).amax(2)
+    budget = _PRODUCTS_A_TILE.get(pixels.device.type, _PRODUCTS_ELSEWHERE)
+    tiles = pixels.detach().split(max(64, budget // (pixels.shape[:2].numel() * guide.shape[2])), 2)
+    if not (torch.is_grad_enabled() and (pixels.requires_grad or guide.requires_grad)):
+        return torch.cat([(guide @ tile.mT).amax(2) for tile in tiles], 2)
+    # Only the best prompt has a gradient.
+    best = torch.cat([(tile @ guide.detach().mT).max(3).indices for tile in tiles], 2)
+    chosen = guide.expand(len(pixels), -1, -1, -1).gather(2, best[..., None].expand(-1, -1, -1, HEAD_WIDTH))
+    return (pixels * chosen).sum(3)
+
+
+class MaxSigmoidAttention(nn.Module):
+    """Eq. 2, with a gate for each head of 32 channels."""
+
+    def __init__(self, channels: int, text_width: int, norm_cfg: dict[str, Any]) -> None:
+        super().__init__()
+        self.heads = channels // HEAD_WIDTH
+        self.bias = nn.Parameter(torch.zeros(self.heads))
+        self.guide_fc = nn.Linear(text_width, channels)
+        self.project_conv = ConvModule(channels, channels, 3, padding=1, norm_cfg=norm_cfg, act_cfg=None)
+
+    def guide(self, text: Tensor) -> Tensor:
+        """(B, P, D) to (B, heads, P, 32)."""
+        return (self.guide_fc(text) * HEAD_WIDTH**-0.5).unflatten(2, (self.heads, HEAD_WIDTH)).transpose(1, 2)
+
+    def forward(self, x: Tensor, guide: Tensor) -> Tensor:
+        pixels = x.flatten(2).unflatten(1, (self.heads, HEAD_WIDTH)).mT
+        gate = (best_match(pixels, guide.to(x.dtype)) + self.bias[:, None]).sigmoid().to(x.dtype)
+        gate = gate.reshape(-1, self.heads, 1, x.shape[2], x.shape[3])
+        return (self.project_conv(x).unflatten(1, (self.heads, HEAD_WIDTH)) * gate).flatten(1, 2)
+
+
+class TextGuidedCSPLayer(nn.Module):
+    """A CSP layer with one more branch: the last bottleneck's output, gated by the text."""
+
+    def __init__(self, layer: CSPLayerWithTwoConv, text_width: int, norm_cfg: Any, act_cfg: Any) -> None:
+        super().__init__()
+        self.main_conv, self.blocks, plain = layer.main_conv, layer.blocks, layer.final_conv
+        width = plain.in_channels + layer.mid_channels
+        self.final_conv = ConvModule(width, plain.out_channels, 1, norm_cfg=norm_cfg, act_cfg=act_cfg)
+        self.attn_block = MaxSigmoidAttention(layer.mid_channels, text_width, norm_cfg)
+
+    def forward(self, x: Tensor, guide: Tensor) -> Tensor:
+        branches = [self.main_conv(x)]
+        last = branches[0][:, self.attn_block.heads * HEAD_WIDTH :]
+        for block in self.blocks:
+            branches.append(last := block(last))
+        return self.final_conv(torch.cat([*branches, self.attn_block(last, guide)], 1))
+
+
+def max_pool_to_3x3(x: Tensor) -> Tensor:
+    """Adaptive max pooling. ONNX has none, so a traced graph takes the windows one by one."""
+    if not torch.jit.is_tracing():
+        return functional.adaptive_max_pool2d(x, 3)
+    height, width = x.shape[2:]
+    rows = torch.stack([x[:, :, i * height // 3 : ((i + 1) * height + 2) // 3].amax(2) for i in range(3)], 2)
+    return torch.stack([rows[:, :, :, i * width // 3 : ((i + 1) * width + 2) // 3].amax(3) for i in range(3)], 3)
+
+
+class ImagePoolingAttention(nn.Module):
+    """Eq. 3: the text attends to 27 tokens pooled from three feature maps."""
+
+    def __init__(self, channels: Sequence[int], text_width: int, width: int = 256) -> None:
+        super().__init__()
+        self.projections = nn.ModuleList(ConvModule(each, width, 1, act_cfg=None) for each in channels)
+        self.query, self.key, self.value = (
+            nn.Sequential(nn.LayerNorm(each), nn.Linear(each, width)) for each in (text_width, width, width)
+        )
+        self.proj = nn.Linear(width, text_width)
+
+    def forward(self, text: Tensor, maps: Sequence[Tensor]) -> Tensor:
+        """text: (B or 1, P, D). Gives (B, P, D)."""
+        pooled = [max_pool_to_3x3(project(x)).flatten(2) for project, x in zip(self.projections, maps, strict=True)]
+        tokens = torch.cat(pooled, 2).mT
+        query, key, value = (
+            each.unflatten(2, (-1, HEAD_WIDTH)).transpose(1, 2)
+            for each in (self.query(text), self.key(tokens), self.value(tokens))
+        )
+        attended = (query @ key.mT * HEAD_WIDTH**-0.5).softmax(3) @ value
+        return text + self.proj(attended.transpose(1, 2).flatten(2))
+
+
+@MODELS.register_module()
+class RepVLPAN(YOLOv8PAFPN):
+    """text_guided: whether the four CSP layers are guided by the text.
+    image_pooling: whether the bottom-up layers get text that has attended to the image.
+    The other arguments are YOLOv8PAFPN's.
+    """
+
+    def __init__(self, text_width: int, text_guided: bool = True, image_pooling: bool = False, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.text_guided = text_guided
+        self.text_enhancer: ImagePoolingAttention | None = None
+        if text_guided:
+            for layers in (self.top_down_layers, self.bottom_up_layers):
+                for index, layer in enumerate(layers):
+                    layers[index] = TextGuidedCSPLayer(layer, text_width, self.norm_cfg, self.act_cfg)
+        if text_guided and image_pooling:  # nothing else reads the updated text
+            channels = [make_divisible(each, self.widen_factor) for each in self.out_channels]
+            self.text_enhancer = ImagePoolingAttention(channels, text_width)
+
+    def guides(self, text: Tensor) -> dict[str, Tensor]:
+        """All that depends on the (B, P, D) text alone."""
+        if not self.text_guided:
+            return {}
+        layers = [*self.top_down_layers, *(() if self.text_enhancer else self.bottom_up_layers)]
+        guides = {f"guide{index}": layer.attn_block.guide(text) for index, layer in enumerate(layers)}
+        return guides | ({"text": text} if self.text_enhancer else {})
+
+    def forward(self, inputs: Sequence[Tensor], guides: dict[str, Tensor]) -> Sequence[Tensor]:
+        if not self.text_guided:
+            return super().forward(inputs)
+        maps = list(inputs)
+        for step, (upsample, layer) in enumerate(zip(self.upsample_layers, self.top_down_layers, strict=True)):
+            level = len(maps) - 2 - step
+            maps[level] = layer(torch.cat([upsample(maps[level + 1]), maps[level]], 1), guides[f"guide{step}"])
+        text = self.text_enhancer(guides["text"], maps) if self.text_enhancer else None
+        for step, (downsample, layer) in enumerate(zip(self.downsample_layers, self.bottom_up_layers, strict=True)):
+            guide = guides[f"guide{len(maps) - 1 + step}"] if text is None else layer.attn_block.guide(text)
+            maps[step + 1] = layer(torch.cat([downsample(maps[step]), maps[step + 1]], 1), guide)
+        return maps
