@@ -2,9 +2,8 @@ from pathlib import Path
 
 from setuptools import find_packages, setup
 
-EXPORT = ["onnx", "onnxscript", "onnxruntime"]
-OPENVINO = [*EXPORT, "openvino", "nncf"]
-DEMO = [*EXPORT, "gradio"]
+OPENVINO = ["openvino", "nncf"]
+DEMO = ["gradio"]
 CHECKS = ["pytest", "pytest-xdist", "ruff", "mypy", "import-linter", "types-PyYAML", "lvis==0.5.3", "tensorboard"]
 
 setup(
@@ -39,12 +38,18 @@ setup(
         "msgspec",
         "filelock",
         "platformdirs",
-        "supervision",
+        "supervision>=0.34",
+        "onnx",
+        "onnxruntime",
+        "tokenizers",
+        "ftfy",
+        "jinja2",
+        "numpy>=2",
+        "rich",
         "textblob",
         "tqdm",
     ],
     extras_require={
-        "export": EXPORT,
         "openvino": OPENVINO,
         "demo": DEMO,
         "test": [*OPENVINO, *DEMO, *CHECKS],

@@ -6,7 +6,7 @@ import json
 import os
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -39,15 +39,35 @@ def read_json(path: PathLike, schema: Any = Any) -> Any:
 def atomic_path(path: PathLike) -> Iterator[Path]:
     """A name to write to, with the same suffix. The file takes `path`'s place only if the block succeeds."""
     target = Path(path)
+    if target.is_dir():
+        raise UserError(f"{target} is a folder. Name a file to write.")
+    if target.exists() and not target.is_file():  # such as /dev/stdout, which must not be replaced
+        yield target
+        return
+    target = target.resolve()  # a link stays, and what it points to is written
     target.parent.mkdir(parents=True, exist_ok=True)
-    partial = target.with_name(f".partial-{uuid.uuid4().hex[:12]}{target.suffix}")
+    partial = target.with_name(f".partial-{uuid.uuid4().hex[:12]}{Path(path).suffix}")
     try:
         yield partial
         with partial.open("rb+") as file:
             os.fsync(file.fileno())
         partial.replace(target)
+    except OSError as error:
+        if error.errno and error.filename in (None, str(partial)):
+            raise OSError(error.errno, error.strerror, str(target)) from error
+        raise
     finally:
-        partial.unlink(missing_ok=True)
+        with suppress(OSError):
+            partial.unlink()
+
+
+def check_not_input(output: PathLike | None, *inputs: PathLike | None) -> None:
+    if (
+        output
+        and Path(output).exists()
+        and any(each and Path(each).exists() and Path(output).samefile(each) for each in inputs)
+    ):
+        raise UserError(f"{output} is one of the inputs. Write the results elsewhere.")
 
 
 def write_json(path: PathLike, value: Any) -> None:

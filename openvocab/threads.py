@@ -4,6 +4,7 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import count
 from typing import TypeVar
 
 Item = TypeVar("Item")
@@ -24,3 +25,11 @@ def map_ahead(work: Callable[[Item], Result], items: Iterable[Item], threads: in
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()
+
+
+def iterate_ahead(items: Iterator[Item]) -> Iterator[Item]:
+    """The same items, each made on another thread before it is asked for. None of them may be None."""
+    for item in map_ahead(lambda _: next(items, None), count()):
+        if item is None:
+            return
+        yield item

@@ -13,9 +13,11 @@ from openvocab.inference.candidates import MAX_CANDIDATES, Candidates
 from openvocab.models.base import FoldedDetector
 from openvocab.models.learned import LearnedPrompts
 from yolo_world.contrast import TextMap
-from yolo_world.head import YOLOWorldHead, by_anchor, decode_boxes
+from yolo_world.head import YOLOWorldHead, cell_anchors, decode_boxes
+from yolo_world.sparse import branch_at
 
 TRAINING_VOCABULARY = 80  # shorter ones were padded with the blank, so the neck expects it
+_PROMPTS_A_GROUP = 8
 
 
 def fuse_batch_norms(module: nn.Module) -> None:
@@ -23,6 +25,28 @@ def fuse_batch_norms(module: nn.Module) -> None:
         if isinstance(block, ConvModule) and isinstance(block.norm, nn.modules.batchnorm._BatchNorm):
             block.conv = nn.utils.fuse_conv_bn_eval(block.conv, block.norm)
             setattr(block, block.norm_name, nn.Identity())
+
+
+def products(features: Tensor, weights: Tensor) -> Tensor:
+    """(B, H, W, K) and (P, K) to (B, H, W, P)."""
+    if torch.jit.is_tracing():
+        return features @ weights.transpose(0, 1)
+    # PyTorch's convolutions are up to twice as fast as its matrix products on a CPU.
+    return functional.conv2d(features.permute(0, 3, 1, 2), weights[:, :, None, None]).permute(0, 2, 3, 1)
+
+
+def raised_floor(logits: Tensor, images: Tensor, batch_size: int) -> Tensor:
+    """A logit that enough candidates of the same image exceed, so that those below it can't reach NMS.
+
+    It is found by counting groups' maxima above some fixed levels, which is far cheaper than a top-k.
+    logits: (N, P) at anchors of the (N,) images. Gives (N, 1).
+    """
+    levels, groups = torch.arange(-10, 4, 0.5, device=logits.device), logits.shape[1] // _PROMPTS_A_GROUP
+    maxima = logits[:, : groups * _PROMPTS_A_GROUP].reshape(logits.shape[0], groups, _PROMPTS_A_GROUP).amax(2)
+    counts = (maxima[:, None] > levels[:, None]).float().sum(2)
+    owned = (torch.arange(batch_size, device=logits.device)[:, None] == images).float()
+    enough = (owned[:, :, None] * counts).sum(1) >= MAX_CANDIDATES
+    return torch.where(enough, levels, -torch.inf).amax(1, keepdim=True)[images]
 
 
 class FoldedClassifier(nn.Module):
@@ -73,7 +97,9 @@ class FoldedYOLOWorld(FoldedDetector):
             vocabulary |= self.neck.guides(text[None].to(self.dtype))
         for level, classifier in enumerate(self.classifiers):
             weight, bias = classifier.text_map.classifier(prompts.classes)
-            vocabulary |= {f"weight{level}": weight, f"bias{level}": bias + prompts.bias}
+            # The bias is two more columns, so that no pass over all logits adds it. Two keep it precise in bf16.
+            bias = (bias + prompts.bias)[:, None]
+            vocabulary[f"classifier{level}"] = torch.cat([weight, bias.round(), bias - bias.round()], 1)
         if self.head.extensions:
             vocabulary["extension"] = prompts.extension
         return {name: value.to(self.dtype).contiguous() for name, value in vocabulary.items()}
@@ -82,30 +108,37 @@ class FoldedYOLOWorld(FoldedDetector):
         features = self.backbone(pixels.permute(0, 3, 1, 2).to(self.dtype))
         return self.neck(features, vocabulary) if hasattr(self.neck, "guides") else self.neck(features)
 
-    def logits(self, maps: Sequence[Tensor], vocabulary: dict[str, Tensor]) -> Tensor:
-        """(B, A, P)."""
-        levels = [
-            functional.linear(classifier(x).flatten(2).mT, vocabulary[f"weight{level}"], vocabulary[f"bias{level}"])
-            for level, (classifier, x) in enumerate(zip(self.classifiers, maps, strict=True))
-        ]
-        logits = torch.cat(levels, 1)
+    def logits(self, level: int, x: Tensor, vocabulary: dict[str, Tensor]) -> Tensor:
+        """(B, H, W, P) for one level's map."""
+        features = functional.pad(self.classifiers[level](x).permute(0, 2, 3, 1), (0, 2), value=1)
+        logits = products(features, vocabulary[f"classifier{level}"])
         if self.head.extensions:
-            logits = logits + functional.linear(self.head.extension_features(maps), vocabulary["extension"])
+            added = torch.cat([branches[level](x) for branches in self.head.extensions], 1)
+            logits = logits + products(added.permute(0, 2, 3, 1), vocabulary["extension"])
         return logits
 
     def forward(self, pixels: Tensor, vocabulary: dict[str, Tensor], score_thr: Tensor) -> Candidates:
         maps = self.maps(pixels, vocabulary)
-        logits = self.logits(maps, vocabulary)
-        floor = score_thr.logit()
-        images, anchors = (logits.amax(2).float() > floor).nonzero().unbind(1)
-        passing = logits[images, anchors].float()
-        rows, labels = (passing > floor).nonzero().unbind(1)
-        bins = by_anchor(self.head.reg_preds, maps)[images, anchors].unflatten(1, (4, self.head.reg_max))
-        boxes = decode_boxes(bins, self.head.anchors(maps)[anchors])
-        candidates = Candidates(images[rows], labels, passing[rows, labels].sigmoid(), boxes[rows])
-        coefficients, prototypes = self.head.mask_parts(maps)
-        if coefficients is None or prototypes is None:
-            return candidates
-        return candidates._replace(
-            coefficients=coefficients[images, anchors].float()[rows], prototypes=prototypes.float()
-        )
+        levels = [self._candidates(level, x, vocabulary, score_thr.logit()) for level, x in enumerate(maps)]
+        columns = [torch.cat(parts) for parts in zip(*levels, strict=True)]
+        return Candidates(*columns, *([] if self.head.seg_preds is None else [self.head.proto_pred(maps[0]).float()]))
+
+    def _candidates(self, level: int, x: Tensor, vocabulary: dict[str, Tensor], floor: Tensor) -> list[Tensor]:
+        """Logits are compared, and not sigmoids. The other branches run only where some prompt passes."""
+        head, logits = self.head, self.logits(level, x, vocabulary)
+        passes = logits.amax(3).float() > floor
+        cells = passes.flatten().nonzero()[:, 0]
+        images, places = cells // (x.shape[2] * x.shape[3]), cells % (x.shape[2] * x.shape[3])
+        passing = logits.flatten(0, 2)[cells].float()
+        rows, labels = (passing > raised_floor(passing, images, x.shape[0]).maximum(floor)).nonzero().unbind(1)
+
+        bins = branch_at(head.reg_preds[level], x, passes).view(cells.shape[0], 4, head.reg_max)
+        boxes = decode_boxes(bins, cell_anchors(x, head.featmap_strides[level])[places])
+        masks = [] if head.seg_preds is None else [branch_at(head.seg_preds[level], x, passes).float()[rows]]
+        return [
+            images[rows],
+            labels,
+            passing.flatten()[rows * passing.shape[1] + labels].sigmoid(),
+            boxes[rows],
+            *masks,
+        ]

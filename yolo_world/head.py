@@ -46,6 +46,12 @@ def decode_boxes(bins: Tensor, anchors: Tensor) -> Tensor:
     return torch.cat([centres - distances[..., :2], centres + distances[..., 2:]], -1)
 
 
+def cell_anchors(x: Tensor, stride: int) -> Tensor:
+    """(H · W, 3) the centre and the stride of each cell of a map."""
+    ys, xs = torch.meshgrid(*(torch.arange(side, device=x.device).float() for side in x.shape[2:]), indexing="ij")
+    return torch.stack([xs + 0.5, ys + 0.5, torch.ones_like(xs)], 2).flatten(0, 1) * stride
+
+
 def by_anchor(branches: Sequence[nn.Module] | nn.ModuleList, maps: Sequence[Tensor]) -> Tensor:
     """Each level's branch on its map, as (B, A, channels)."""
     return torch.cat([branch(x).flatten(2).mT for branch, x in zip(branches, maps, strict=True)], 1)
@@ -98,19 +104,6 @@ class YOLOWorldHead(YOLOv8HeadModule):
         for branch in self.cls_preds:
             nn.init.zeros_(branch[-1].bias)
 
-    def anchors(self, maps: Sequence[Tensor]) -> Tensor:
-        levels = []
-        for x, stride in zip(maps, self.featmap_strides, strict=True):
-            ys, xs = torch.meshgrid(*(torch.arange(side, device=x.device) for side in x.shape[2:]), indexing="ij")
-            levels.append(torch.stack([xs + 0.5, ys + 0.5, torch.ones_like(xs).float()], 2).flatten(0, 1) * stride)
-        return torch.cat(levels)
-
-    def extension_features(self, maps: Sequence[Tensor]) -> Tensor:
-        return torch.cat([by_anchor(branches, maps) for branches in self.extensions], 2)
-
-    def mask_parts(self, maps: Sequence[Tensor]) -> tuple[Tensor, Tensor] | tuple[None, None]:
-        return (None, None) if self.seg_preds is None else (by_anchor(self.seg_preds, maps), self.proto_pred(maps[0]))
-
     def forward(self, maps: Sequence[Tensor], prompts: PromptParts) -> Predictions:
         """prompts: (B, P, ...) for each picture."""
         levels = []
@@ -121,6 +114,10 @@ class YOLOWorldHead(YOLOv8HeadModule):
             levels.append(features @ weight.mT + (bias + prompts.bias)[:, None])
         logits = torch.cat(levels, 1)
         if self.extensions:
-            logits = logits + self.extension_features(maps) @ prompts.extension.mT
+            added = torch.cat([by_anchor(branches, maps) for branches in self.extensions], 2)
+            logits = logits + added @ prompts.extension.mT
         bins = by_anchor(self.reg_preds, maps).unflatten(2, (4, self.reg_max))
-        return Predictions(logits, bins, self.anchors(maps), *self.mask_parts(maps))
+        anchors = torch.cat([cell_anchors(x, stride) for x, stride in zip(maps, self.featmap_strides, strict=True)])
+        if self.seg_preds is None:
+            return Predictions(logits, bins, anchors, None, None)
+        return Predictions(logits, bins, anchors, by_anchor(self.seg_preds, maps), self.proto_pred(maps[0]))

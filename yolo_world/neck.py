@@ -27,13 +27,13 @@ def best_match(pixels: Tensor, guide: Tensor) -> Tensor:
     pixels: (B, heads, N, 32). guide: (B or 1, heads, P, 32). Gives (B, heads, N).
     """
     if torch.jit.is_tracing():
-        return (guide @ pixels.mT).amax(2)
+        return (guide @ pixels.transpose(-1, -2)).amax(2)
     budget = _PRODUCTS_A_TILE.get(pixels.device.type, _PRODUCTS_ELSEWHERE)
     tiles = pixels.detach().split(max(64, budget // (pixels.shape[:2].numel() * guide.shape[2])), 2)
     if not (torch.is_grad_enabled() and (pixels.requires_grad or guide.requires_grad)):
-        return torch.cat([(guide @ tile.mT).amax(2) for tile in tiles], 2)
+        return torch.cat([(guide @ tile.transpose(-1, -2)).amax(2) for tile in tiles], 2)
     # Only the best prompt has a gradient.
-    best = torch.cat([(tile @ guide.detach().mT).max(3).indices for tile in tiles], 2)
+    best = torch.cat([(tile @ guide.detach().transpose(-1, -2)).max(3).indices for tile in tiles], 2)
     chosen = guide.expand(len(pixels), -1, -1, -1).gather(2, best[..., None].expand(-1, -1, -1, HEAD_WIDTH))
     return (pixels * chosen).sum(3)
 
@@ -53,7 +53,7 @@ class MaxSigmoidAttention(nn.Module):
         return (self.guide_fc(text) * HEAD_WIDTH**-0.5).unflatten(2, (self.heads, HEAD_WIDTH)).transpose(1, 2)
 
     def forward(self, x: Tensor, guide: Tensor) -> Tensor:
-        pixels = x.flatten(2).unflatten(1, (self.heads, HEAD_WIDTH)).mT
+        pixels = x.flatten(2).unflatten(1, (self.heads, HEAD_WIDTH)).transpose(-1, -2)
         gate = (best_match(pixels, guide.to(x.dtype)) + self.bias[:, None]).sigmoid().to(x.dtype)
         gate = gate.reshape(-1, self.heads, 1, x.shape[2], x.shape[3])
         return (self.project_conv(x).unflatten(1, (self.heads, HEAD_WIDTH)) * gate).flatten(1, 2)
@@ -100,12 +100,12 @@ class ImagePoolingAttention(nn.Module):
     def forward(self, text: Tensor, maps: Sequence[Tensor]) -> Tensor:
         """text: (B or 1, P, D). Gives (B, P, D)."""
         pooled = [max_pool_to_3x3(project(x)).flatten(2) for project, x in zip(self.projections, maps, strict=True)]
-        tokens = torch.cat(pooled, 2).mT
+        tokens = torch.cat(pooled, 2).transpose(-1, -2)
         query, key, value = (
             each.unflatten(2, (-1, HEAD_WIDTH)).transpose(1, 2)
             for each in (self.query(text), self.key(tokens), self.value(tokens))
         )
-        attended = (query @ key.mT * HEAD_WIDTH**-0.5).softmax(3) @ value
+        attended = (query @ key.transpose(-1, -2) * HEAD_WIDTH**-0.5).softmax(3) @ value
         return text + self.proj(attended.transpose(1, 2).flatten(2))
 
 

@@ -9,5 +9,5 @@ train_dataloader = dict(
 )
 val_dataloader = test_dataloader = dict(batch_size=16, dataset=dict(annotations="data/shapes/val.json"))
 val_evaluator = test_evaluator = dict(protocol="coco")
-train_cfg = dict(max_epochs=10, val_interval=10)
+train_cfg = dict(max_epochs=6, val_interval=6)
 optim_wrapper = dict(optimizer=dict(weight_decay=0.05))

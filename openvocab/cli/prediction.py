@@ -1,2 +1,33 @@
-def add_commands(c):
-    pass
+"""Commands that run a model on a user's pictures."""
+
+from pathlib import Path
+from typing import Any
+
+from openvocab.cli.arguments import MODEL_HELP, add_hardware, add_prompts, add_size, command
+
+
+def add_commands(commands: Any) -> None:
+    parser = command(commands, predict)
+    parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
+    parser.add_argument("sources", metavar="SOURCE", nargs="+", help="image, video, folder, pattern or camera number")
+    add_prompts(parser).add_argument("--caption", metavar="T", help="find this sentence's noun phrases")
+    parser.add_argument("--out", metavar="F.jsonl", type=Path, help="default: standard output")
+    parser.add_argument("--save-dir", metavar="D", type=Path, help="write annotated images and videos here")
+    parser.add_argument("--score-thr", metavar="X", type=float, help="default: the model's")
+    parser.add_argument("--max-detections", metavar="N", type=int, default=300)
+    add_size(parser)
+    parser.add_argument("--square", action="store_true", help="pad to the full square, as evaluation does")
+    add_hardware(parser, "auto")
+
+
+def predict(sources: list[str], out: Path | None, save_dir: Path | None, **options: Any) -> int:
+    """Find objects in images and videos."""
+    from openvocab.files import check_not_input
+    from openvocab.inference import prediction
+    from openvocab.inference.detector import Detector
+    from openvocab.inference.sources import find_sources
+
+    found = find_sources(sources, save_dir)
+    check_not_input(out, options["model"], options["prompts_file"], *(source.name for source in found))
+    detector = Detector(**options, convert=len(found) > 1 or found[0].is_video)
+    return min(1, prediction.predict(detector.predictor, found, out, save_dir))

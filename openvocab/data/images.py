@@ -1,6 +1,7 @@
 """Finding and decoding image files. Arrays are upright (height, width, 3) uint8 in BGR order, as OpenCV's are."""
 
 import io
+import os
 import unicodedata
 import warnings
 from collections.abc import Iterator
@@ -10,7 +11,7 @@ from pathlib import Path, PurePosixPath
 
 import cv2
 import numpy as np
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, ImageOps
 
 from openvocab.errors import UserError
 from openvocab.files import PathLike, atomic_path
@@ -18,6 +19,7 @@ from openvocab.files import PathLike, atomic_path
 IMAGE_SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".avif"}
 MAX_PIXELS = 178_956_970  # where Pillow refuses a file's header
 
+_FORMATS = ["JPEG", "PNG", "BMP", "WEBP", "TIFF", "GIF", "AVIF"]
 _REDUCED = {8: cv2.IMREAD_REDUCED_COLOR_8, 4: cv2.IMREAD_REDUCED_COLOR_4, 2: cv2.IMREAD_REDUCED_COLOR_2}
 
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
@@ -51,7 +53,7 @@ def _upright_size(header: Image.Image) -> tuple[int, int]:
 
 def image_size(path: PathLike) -> tuple[int, int]:
     """The upright width and height, from the header alone."""
-    with _reading(path), Image.open(path) as header:
+    with _reading(path), Image.open(path, formats=_FORMATS) as header:
         return _upright_size(header)
 
 
@@ -65,13 +67,23 @@ def read_image(
     """
     with _reading(path):
         content = Path(path).read_bytes()
-        header = Image.open(io.BytesIO(content))
+    return decode_image(content, path, recorded_size, long_side)
+
+
+def decode_image(
+    content: bytes, name: PathLike, recorded_size: tuple[int, int] | None = None, long_side: int | None = None
+) -> np.ndarray:
+    with _reading(name):
+        header = Image.open(io.BytesIO(content), formats=_FORMATS)
         flags = cv2.IMREAD_COLOR
         if long_side and header.format == "JPEG":
             flags = next((flag for times, flag in _REDUCED.items() if max(header.size) >= long_side * times), flags)
         if recorded_size and recorded_size != (size := _upright_size(header)):
             if recorded_size != header.size:
-                raise UnreadableImage(size_mismatch(path, size, recorded_size))
+                raise UnreadableImage(
+                    f"{name} is {size[0]}x{size[1]}, but its annotations say {recorded_size[0]}x{recorded_size[1]}. "
+                    "It may have been resized after labelling: export the dataset again."
+                )
             flags |= cv2.IMREAD_IGNORE_ORIENTATION  # it was labelled as stored
         image = cv2.imdecode(np.frombuffer(content, np.uint8), flags)
         if image is None:
@@ -79,11 +91,27 @@ def read_image(
     return image
 
 
-def size_mismatch(path: PathLike, size: tuple[int, int], recorded: tuple[int, int]) -> str:
-    return (
-        f"{path} is {size[0]}x{size[1]}, but its annotations say {recorded[0]}x{recorded[1]}. "
-        "It may have been resized after labelling: export the dataset again."
-    )
+def as_bgr(picture: PathLike | Image.Image | np.ndarray) -> np.ndarray:
+    """From a path, a PIL image, or an array of 8 or 16 bits that is grey, BGR or BGRA."""
+    if isinstance(picture, str | os.PathLike):
+        return read_image(picture)
+    if isinstance(picture, Image.Image):
+        with _reading(getattr(picture, "filename", None) or "The PIL image"):
+            upright = ImageOps.exif_transpose(picture)
+        if not upright.mode.startswith("I"):
+            return cv2.cvtColor(np.asarray(upright.convert("RGB")), cv2.COLOR_RGB2BGR)
+        picture = np.asarray(upright).astype(np.uint16)  # Pillow's own conversion would clip 16 bits
+    array = np.atleast_3d(picture)
+    if (
+        array.dtype not in (np.uint8, np.uint16)
+        or np.ndim(picture) not in (2, 3)
+        or array.shape[2] not in (1, 3, 4)
+        or not array.size
+    ):
+        raise UserError(f"Expected a picture as (height, width, 3) uint8 in BGR, and got {array.shape} {array.dtype}.")
+    if array.dtype == np.uint16:
+        array = (array >> 8).astype(np.uint8)
+    return np.ascontiguousarray(array[..., :3] if array.shape[2] > 1 else array.repeat(3, 2))
 
 
 def write_image(path: Path, image: np.ndarray) -> None:

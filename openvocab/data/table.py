@@ -29,10 +29,12 @@ class Faults:
     messages: list[str] = field(default_factory=list)
     count: int = 0
     lost_boxes: int = 0
+    lost_images: int = 0
 
-    def add(self, message: str, lost_boxes: int = 0) -> None:
+    def add(self, message: str, lost_boxes: int = 0, lost_images: int = 0) -> None:
         self.count += 1
         self.lost_boxes += lost_boxes
+        self.lost_images += lost_images
         if len(self.messages) < _MAX_LISTED_FAULTS:
             self.messages.append(message)
 

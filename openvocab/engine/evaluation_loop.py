@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from mmengine.dist import broadcast, broadcast_object_list, gather_object
-from mmengine.registry import EVALUATOR, LOOPS
+from mmengine.registry import LOOPS
 from mmengine.runner import BaseLoop
 
 from openvocab.data.dataset import RegionTextDataset
@@ -16,8 +16,6 @@ from openvocab.evaluation.metrics import Scores
 from openvocab.files import write_json
 from openvocab.inference.drawing import draw
 from openvocab.inference.torch_engine import TorchEngine
-
-EVALUATOR.register_module("DetectionEvaluator", module=Evaluator)
 
 
 @dataclass
@@ -53,7 +51,7 @@ class EvaluationLoop(BaseLoop):
         (dataset,) = build_datasets(dataloader["dataset"])
         rows = range(runner.rank, len(dataset), runner.world_size)
         super().__init__(runner, _Share(**{**dataloader, "dataset": dataset, "rows": rows}))
-        self.evaluator: Evaluator = EVALUATOR.build({"type": "DetectionEvaluator", **evaluator, "dataset": dataset})
+        self.evaluator = Evaluator(dataset, **evaluator)
         self.stage, self.precision, self.show_dir = stage, precision, show_dir
 
     def run(self) -> dict[str, float]:

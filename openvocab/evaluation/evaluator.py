@@ -1,9 +1,11 @@
 """Running a model over a dataset and scoring it. Validation, `tools/test.py` and `evaluate` all do it here."""
 
+from collections import deque
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
+from tqdm import tqdm
 
 from openvocab.data.dataset import RegionTextDataset
 from openvocab.evaluation.metrics import Scores, score
@@ -11,7 +13,7 @@ from openvocab.evaluation.protocols import SCORE_THR, choose_protocol
 from openvocab.evaluation.results import Results, write_results
 from openvocab.inference.engine import Engine
 from openvocab.inference.predictor import Found, Predictor
-from openvocab.threads import map_ahead
+from openvocab.threads import core_count, map_ahead
 
 _DETECTIONS_BETWEEN_CUTS = 2_000_000
 
@@ -42,6 +44,12 @@ class Evaluator:
         for row, found in zip(rows, predictor.detect(inputs), strict=True):
             self._keep(row, found)
             yield row, found
+
+    def detect_all(self, engine: Engine, size: int | None = None) -> Results:
+        rows = range(len(self.dataset))
+        detections = self.detect(engine, rows, size, threads=min(engine.batch_size, core_count()))
+        deque(tqdm(detections, total=len(rows), unit=" images", delay=2, disable=None), maxlen=0)
+        return self.take_results()
 
     def _keep(self, row: int, found: Found) -> None:
         boxes = np.concatenate([found.boxes[:, :2], found.boxes[:, 2:] - found.boxes[:, :2]], 1)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 MAX_CANDIDATES = 30_000  # an image's best, which go to NMS
+_SAMPLING_STEP = 31
 
 Array = Any
 Suppress = Callable[[Array, Array, Array, float], Array]
@@ -36,14 +37,23 @@ def select(candidates: Candidates, suppress: Suppress | None, iou: float, limit:
 
     suppress: from boxes, scores and labels in falling order of score, to the rising indices that per-class NMS keeps.
     """
-    order = (-candidates.scores).argsort(stable=True)[:MAX_CANDIDATES]
-    if suppress is None or not len(order):
-        return candidates.take(order[:limit])
+    if suppress is None or not len(candidates.scores):
+        return _best(candidates, limit)
     # No box is suppressed by a worse one, so NMS on the best few is exact as soon as it keeps enough.
     count = 4 * limit
     while True:
-        best = candidates.take(order[:count])
+        best = _best(candidates, min(count, MAX_CANDIDATES))
         kept = suppress(best.boxes, best.scores, best.labels, iou)
-        if len(kept) >= limit or count >= len(order):
+        if len(kept) >= limit or count >= min(len(candidates.scores), MAX_CANDIDATES):
             return best.take(kept[:limit])
         count *= 3
+
+
+def _best(candidates: Candidates, count: int) -> Candidates:
+    """In falling order of score. A sample tells which need not be sorted at all."""
+    if len(candidates.scores) > 4 * max(count, _SAMPLING_STEP):
+        sample = candidates.scores[::_SAMPLING_STEP]
+        likely = candidates.scores >= sample[(-sample).argsort()[2 * count // _SAMPLING_STEP]]
+        if likely.sum() >= count:
+            candidates = candidates.take(likely)
+    return candidates.take((-candidates.scores).argsort(stable=True)[:count])

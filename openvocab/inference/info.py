@@ -26,6 +26,7 @@ class Settings(msgspec.Struct, frozen=True):
 
 class ModelInfo(msgspec.Struct):
     """classes, prompts: the names that it looks for by default, and each one's prompts. Both may be empty.
+    identity: of the weights that all prompts share. Learned prompts hold only for these.
     text_identity: the text encoder's, under which its embeddings are cached.
     learned, learned_width: the learned part of some prompts' embeddings; that of all others is zeros.
     fixed_size: whether it takes only squares of `input_size`.
@@ -37,6 +38,7 @@ class ModelInfo(msgspec.Struct):
     masks: bool
     classes: list[str]
     prompts: list[list[str]]
+    identity: str
     text_identity: str
     learned: dict[str, list[float]]
     learned_width: int

@@ -13,6 +13,13 @@ from openvocab.inference.candidates import Candidates
 from openvocab.inference.engine import Engine
 from openvocab.inference.info import ModelInfo
 from openvocab.models.base import OpenVocabularyDetector
+from openvocab.text.encoders import weights_digest
+
+
+def _is_shared(name: str) -> bool:
+    return (
+        not name.startswith(("learned.", "text_encoder.")) and "extensions." not in name and "num_batches" not in name
+    )
 
 
 def describe(model: OpenVocabularyDetector, classes: Sequence[str] = (), prompts: Sequence[str] = ()) -> ModelInfo:
@@ -21,6 +28,7 @@ def describe(model: OpenVocabularyDetector, classes: Sequence[str] = (), prompts
         masks=model.predicts_masks,
         classes=list(classes),
         prompts=[[prompt] for prompt in prompts],
+        identity=weights_digest(value for name, value in model.state_dict().items() if _is_shared(name)),
         text_identity=model.text_encoder.identity,
         learned=model.learned.rows(),
         learned_width=model.learned.width,

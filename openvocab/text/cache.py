@@ -8,18 +8,26 @@ from pathlib import Path
 
 import numpy as np
 
-from openvocab.files import cache_path
+from openvocab.files import cache_path, digest
 
 logger = logging.getLogger(__name__)
 
 _PROMPTS_A_QUERY = 4096
+_TEXTS_A_BATCH = 256
+
+
+def in_batches(encode: Callable[[list[str]], np.ndarray], prompts: list[str], templates: int) -> np.ndarray:
+    """Prompts of like length share a batch, so that little padding is encoded."""
+    order = np.argsort([len(prompt) for prompt in prompts], kind="stable")
+    batches = np.array_split(order, -(-len(order) // max(1, _TEXTS_A_BATCH // templates)))
+    return np.concatenate([encode([prompts[row] for row in rows]) for rows in batches])[order.argsort()]
 
 
 class EmbeddingCache:
     """One SQLite file for each encoder identity. A cache that can't be used costs time, and nothing else."""
 
     def __init__(self, identity: str) -> None:
-        self.path: Path = cache_path("text", f"{identity}.sqlite")
+        self.path: Path = cache_path("text", f"{digest(identity)}.sqlite")  # an export may give any text
 
     def embed(self, prompts: Sequence[str], encode: Callable[[list[str]], np.ndarray]) -> np.ndarray:
         """(prompts, D) float32. `encode` is called only for prompts that are not stored."""

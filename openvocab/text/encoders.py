@@ -2,7 +2,7 @@
 
 import hashlib
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +15,17 @@ from tqdm import tqdm
 
 from openvocab import compat  # noqa: F401
 from openvocab.files import digest, file_stamp
-from openvocab.text.cache import EmbeddingCache
+from openvocab.text.cache import EmbeddingCache, in_batches
 from openvocab.text.towers import BertTower, ClipTower
 
-_TEXTS_A_BATCH = 128
 _PROMPTS_IN_MEMORY = 16384
+
+
+def weights_digest(tensors: Iterable[Tensor]) -> str:
+    weights = hashlib.sha256()
+    for tensor in tensors:
+        weights.update(tensor.cpu().flatten().numpy().data)
+    return weights.hexdigest()[:24]
 
 
 class _Unregistered:
@@ -58,7 +64,7 @@ class TextEncoder(nn.Module):
             self.tower = self.build_tower(pretrained=False).requires_grad_(False)
         self._own_identity = None
 
-    def loaded_tower(self) -> nn.Module:
+    def loaded_tower(self) -> Any:
         if self.tower is not None:
             return self.tower
         if self._named_tower.value is None:
@@ -73,10 +79,8 @@ class TextEncoder(nn.Module):
             files = [path for path in (local, *sorted(local.glob("*"))) if path.is_file()]
             return digest(self.source, self.templates, [file_stamp(path) for path in files])
         if self._own_identity is None or not self.frozen:
-            weights = hashlib.sha256()
-            for tensor in self.tower.state_dict().values():
-                weights.update(tensor.cpu().contiguous().numpy().data)
-            self._own_identity = digest(self.source[0], self.templates, weights.hexdigest())
+            weights = weights_digest(self.tower.state_dict().values())
+            self._own_identity = digest(self.source[0], self.templates, weights)
         return self._own_identity
 
     def embed(self, prompts: Sequence[str]) -> np.ndarray:
@@ -112,23 +116,23 @@ class TextEncoder(nn.Module):
     def train(self, mode: bool = True) -> "TextEncoder":
         return super().train(mode and not self.frozen)
 
+    def encode_tokens(self, tokens: Tensor) -> Tensor:
+        """(templates, prompts, length) to (prompts, D)."""
+        features = self.loaded_tower()(tokens.flatten(0, 1)).float()
+        units = functional.normalize(features, dim=1).view(tokens.shape[0], tokens.shape[1], -1)
+        return functional.normalize(units.mean(0), dim=1)
+
     def _encode(self, prompts: list[str]) -> Tensor:
         tower = self.loaded_tower()
-        features = (tower([template.replace("{}", prompt) for prompt in prompts]) for template in self.templates)
-        units = torch.stack([functional.normalize(each.float(), dim=1) for each in features])
-        return functional.normalize(units.mean(0), dim=1)
+        tokens = torch.from_numpy(tower.tokenizer(prompts, self.templates))
+        return self.encode_tokens(tokens.to(next(tower.parameters()).device))
 
     @torch.no_grad()
     def _encode_in_batches(self, prompts: list[str], device: torch.device | None = None) -> np.ndarray:
         tower = self.loaded_tower().to(device)
         was_training = tower.training
         tower.eval()
-        embeddings = np.empty((len(prompts), self.dim), np.float32)
-        # Texts of like length share a batch, so that little padding is encoded.
-        order = np.argsort([len(prompt) for prompt in prompts], kind="stable")
-        for start in range(0, len(order), _TEXTS_A_BATCH):
-            rows = order[start : start + _TEXTS_A_BATCH]
-            embeddings[rows] = self._encode([prompts[row] for row in rows]).cpu().numpy()
+        embeddings = in_batches(lambda some: self._encode(some).cpu().numpy(), prompts, len(self.templates))
         tower.train(was_training)
         return embeddings
 

@@ -1,4 +1,4 @@
-"""The pretrained networks behind the text encoders. Each maps a list of strings to (N, D) features."""
+"""The pretrained networks behind the text encoders. Each maps its tokenizer's (N, length) ids to (N, D)."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from openvocab.errors import UserError
+from openvocab.text.tokenizer import Tokenizer
 
 
 @contextmanager
@@ -35,37 +36,22 @@ def load_clip(name: str, pretrained: str | None) -> Any:
         return open_clip.create_model(name, pretrained, force_custom_text=True).eval()
 
 
-def _check_lengths(texts: list[str], lengths: list[int], limit: int) -> None:
-    for text, length in zip(texts, lengths, strict=True):
-        if length > limit:
-            raise UserError(
-                f"The prompt {text[:60]!r}... has {length} tokens, and the encoder reads {limit}. Shorten it."
-            )
-
-
 class ClipTower(nn.Module):
+    """It is causal, so the positions after the longest text are left out and change nothing."""
+
     def __init__(self, name: str, pretrained: str | None) -> None:
         import open_clip
 
         super().__init__()
         self.text = load_clip(name, pretrained).text
-        self.tokenizer = open_clip.get_tokenizer(name)
+        self.tokenizer = Tokenizer.of_clip(open_clip.get_tokenizer(name))
 
-    def tokenize(self, texts: list[str]) -> Tensor:
-        """(N, longest) token ids. The tower is causal, so positions past the longest text change nothing."""
-        rows = [[self.tokenizer.sot_token_id, *self.tokenizer.encode(t), self.tokenizer.eot_token_id] for t in texts]
-        _check_lengths(texts, [len(row) for row in rows], self.text.context_length)
-        return nn.utils.rnn.pad_sequence([torch.tensor(row) for row in rows], batch_first=True)
-
-    def encode_tokens(self, tokens: Tensor) -> Tensor:
+    def forward(self, tokens: Tensor) -> Tensor:
         text, length = self.text, tokens.shape[1]
         states = text.token_embedding(tokens) + text.positional_embedding[:length]
         states = text.transformer(states, attn_mask=text.attn_mask[:length, :length])
         ends = states[torch.arange(tokens.shape[0]), tokens.argmax(1)]  # the end token has the highest id
         return text.ln_final(ends) @ text.text_projection
-
-    def forward(self, texts: list[str]) -> Tensor:
-        return self.encode_tokens(self.tokenize(texts).to(self.text.positional_embedding.device))
 
 
 class BertTower(nn.Module):
@@ -76,11 +62,10 @@ class BertTower(nn.Module):
 
         super().__init__()
         with fetching(f"the BERT model {name}"):
-            self.tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+            definition = AutoTokenizer.from_pretrained(name, trust_remote_code=False).backend_tokenizer.to_str()
             self.bert = BertModel.from_pretrained(name, add_pooling_layer=False)
+        self.tokenizer = Tokenizer(definition, self.bert.config.max_position_embeddings)
 
-    def forward(self, texts: list[str]) -> Tensor:
-        batch = self.tokenizer(texts, padding=True, return_tensors="pt").to(self.bert.device)
-        _check_lengths(texts, batch.attention_mask.sum(1).tolist(), self.bert.config.max_position_embeddings)
-        mask = batch.attention_mask[..., None]
-        return (self.bert(**batch).last_hidden_state * mask).sum(1) / mask.sum(1)
+    def forward(self, tokens: Tensor) -> Tensor:
+        mask = tokens != 0
+        return (self.bert(tokens, attention_mask=mask).last_hidden_state * mask[..., None]).sum(1) / mask.sum(1, True)

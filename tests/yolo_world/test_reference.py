@@ -9,8 +9,9 @@ from torch.nn.functional import pad
 
 from tests.builders import make_batch
 from tests.shared import seeded, shared
-from yolo_world.head import by_anchor, expected_distances
+from yolo_world.head import expected_distances
 from yolo_world.published import convert
+from yolo_world.sparse import branch_at
 
 OUTPUTS = ["v1-s", "v2-s", "v2-m", "v1-seg-m"]
 PARAMETERS = {
@@ -52,10 +53,17 @@ def test_outputs_unfolded_and_folded(name):
     folded = model.folded()
     vocabulary = folded.fold(embeddings[:5])  # it appends the blank itself, and drops it before the head
     maps = folded.maps(rgb.flip(3), vocabulary)
-    bins = by_anchor(folded.head.reg_preds, maps).unflatten(2, (4, 16))
+    logits = torch.cat([folded.logits(level, x, vocabulary).flatten(1, 2) for level, x in enumerate(maps)], 1)
+
+    def everywhere(branches):
+        levels = zip(branches, maps, strict=True)
+        return torch.cat([branch_at(branch, x, torch.ones_like(x[:, 0], dtype=bool)) for branch, x in levels])[None]
+
+    head = folded.head
+    masks = (everywhere(head.seg_preds), head.proto_pred(maps[0])) if "seg" in name else (None, None)
     paths = [
         (unfolded.logits, unfolded.bins, unfolded.coefficients, unfolded.prototypes),
-        (folded.logits(maps, vocabulary), bins, *folded.head.mask_parts(maps)),
+        (logits, everywhere(head.reg_preds).unflatten(2, (4, 16)), *masks),
     ]
     for (logits, bins, coefficients, prototypes), prompts in zip(paths, (6, 5), strict=True):
         np.testing.assert_allclose(logits[0], expected["logits"][:, :prompts], atol=1e-3)

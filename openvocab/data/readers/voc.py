@@ -73,13 +73,13 @@ def _read(folder: Path, members: list[Path], parse: Any) -> AnnotationTable:
     for file in members:
         root = roots[file]
         if isinstance(root, str):
-            faults.add(root)
+            faults.add(root, lost_images=1)
             continue
         picture = _picture(file, root, pictures[comparable_name(file.stem)], folder)
         try:
             width, height = _size(root, picture)
         except UnreadableImage as error:
-            faults.add(f"{file}: {error}", lost_boxes=len(root.findall("object")))
+            faults.add(f"{file}: {error}", lost_boxes=len(root.findall("object")), lost_images=1)
             continue
         for number, region in enumerate(root.iterfind("object"), 1):
             try:

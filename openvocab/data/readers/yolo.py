@@ -101,7 +101,7 @@ def _read(file: Path, names: dict[int, str], pairs: list[tuple[Path, Path | None
         try:
             width, height = image_size(picture)
         except UnreadableImage as error:
-            faults.add(str(error), lost_boxes=len(lines))
+            faults.add(str(error), lost_boxes=len(lines), lost_images=1)
             continue
         for number, line in lines:
             try:

@@ -1,0 +1,24 @@
+"""Importing the libraries that are optional or that report usage, with the reports switched off."""
+
+import importlib
+import os
+import sys
+from typing import Any
+
+from openvocab.errors import UserError
+
+_EXTRAS = {"openvino": "openvino", "nncf": "openvino", "gradio": "demo"}
+
+
+def import_quietly(module: str) -> Any:
+    """For this process only: no setting of the user's is changed."""
+    for name, value in {"ORT_DISABLE_TELEMETRY": "1", "NNCF_CI": "1", "GRADIO_ANALYTICS_ENABLED": "False"}.items():
+        os.environ.setdefault(name, value)
+    # OpenVINO reports its own import, unless importing its reporter fails.
+    sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        if error.name not in _EXTRAS:
+            raise
+        raise UserError(f"This needs {error.name}. Run: pip install 'openvocab[{_EXTRAS[error.name]}]'") from error

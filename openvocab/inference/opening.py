@@ -1,0 +1,107 @@
+"""Choosing the engine for a model, and caching its converted graph."""
+
+import ctypes.util
+import importlib.util
+import logging
+import shutil
+from functools import cache
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from openvocab.errors import UserError
+from openvocab.files import PathLike, cache_path, digest, file_stamp
+from openvocab.inference.engine import Engine
+from openvocab.inference.graph_engine import GraphEngine
+from openvocab.inference.runtimes import OnnxGraph, OpenVinoGraph, has_native_bf16
+from openvocab.plugins import named_model, plugins
+
+if TYPE_CHECKING:
+    from openvocab.inference.torch_engine import TorchEngine
+
+logger = logging.getLogger(__name__)
+
+_RUNTIMES: dict[str, type[OnnxGraph | OpenVinoGraph]] = {"onnx": OnnxGraph, "openvino": OpenVinoGraph}
+
+
+def export_file(model: PathLike) -> Path | None:
+    """The main file, if `model` is an export."""
+    path = Path(model, "model.xml") if Path(model).is_dir() else Path(model)
+    return path if path.suffix.lower() in (".onnx", ".xml") and path.is_file() else None
+
+
+def open_torch_engine(model: PathLike, device: str | None = None, precision: str = "fp32") -> "TorchEngine":
+    if export_file(model):
+        raise UserError(f"{model} is an export, and this needs the model that it was made from.")
+    named_model(model)  # a wrong name is refused before the slow imports
+    from openvocab.hardware import choose_device
+    from openvocab.inference.torch_engine import TorchEngine, describe
+    from openvocab.models.loading import load_model
+
+    saved = load_model(model)
+    detector = saved.build().to(choose_device(device))
+    return TorchEngine(detector, precision, describe(detector, saved.classes, saved.prompts))
+
+
+def open_engine(
+    model: PathLike, device: str | None = None, precision: str = "auto", engine: str = "auto", convert: bool = True
+) -> Engine:
+    """engine: "auto" is PyTorch on a GPU, and on a CPU the fastest that is installed.
+    convert: whether "auto" may spend some seconds on converting a model that is not yet in the cache.
+    """
+    if precision not in ("auto", "fp32", "fp16", "bf16") or engine not in ("auto", "torch", *_RUNTIMES):
+        raise UserError(f"There is no precision {precision!r} or no engine {engine!r}. See `openvocab predict --help`.")
+    device = None if device is None else str(device)
+    if engine != "torch" and (path := export_file(model)):
+        needs_openvino = path.suffix.lower() == ".xml" or (engine == "auto" and precision in ("fp16", "bf16"))
+        runtime = OpenVinoGraph if needs_openvino else _RUNTIMES.get(engine, OnnxGraph)
+        return GraphEngine(path, runtime, precision, device)
+    chosen = _fastest_engine(device, precision) if engine == "auto" else engine
+    if chosen != "torch" and (cached := _open_converted(model, chosen, device, precision, convert or engine != "auto")):
+        return cached
+    return open_torch_engine(model, device, precision)
+
+
+def _fastest_engine(device: str | None, precision: str) -> str:
+    if device is None and ctypes.util.find_library("cuda"):  # without a driver, torch need not be imported to ask
+        from openvocab.hardware import choose_device
+
+        device = choose_device().type
+    if device not in (None, "cpu") or precision == "fp16":
+        return "torch"
+    if precision != "fp32" and importlib.util.find_spec("openvino") and has_native_bf16():
+        return "openvino"
+    return "torch" if precision == "bf16" else "onnx"
+
+
+def _open_converted(model: PathLike, runtime: str, device: str | None, precision: str, convert: bool) -> Engine | None:
+    source = (str(model),) if named_model(model) else file_stamp(Path(model))
+    path = cache_path("graphs", digest(source[0]), digest(source, _code_stamp()), "model.onnx")
+    original = cache(lambda: open_torch_engine(model, "cpu"))
+
+    def opened() -> Engine:
+        return GraphEngine(path, _RUNTIMES[runtime], precision, device, lambda prompts: original().encode(prompts))
+
+    try:
+        return opened()
+    except UserError:  # missing or damaged
+        if not convert:
+            return None
+    engine = original()
+    from openvocab.inference.export import export
+
+    try:
+        for outdated in set(path.parents[1].glob("*")) - {path.parent}:
+            shutil.rmtree(outdated, ignore_errors=True)
+        export(engine, path, standalone=False)
+    except OSError as error:
+        logger.warning("Going on in PyTorch, since the converted model can't be cached: %s", error)
+        return None
+    return opened()
+
+
+def _code_stamp() -> list[tuple[str, int, int, int]]:
+    """A graph is outdated by any change to the code that made it."""
+    packages = {"openvocab", *(part.partition(".")[0] for plugin in plugins() for part in plugin.parts)}
+    origins = [Path(str(getattr(importlib.util.find_spec(name), "origin", ""))) for name in sorted(packages)]
+    files = (sorted(each.parent.rglob("*.py")) if each.stem == "__init__" else [each] for each in origins)
+    return [file_stamp(file) for group in files for file in group if file.is_file()]

@@ -1,0 +1,85 @@
+"""ONNX Runtime and OpenVINO behind one call: named arrays in, and named arrays out."""
+
+from collections.abc import Mapping
+from functools import cache, lru_cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from openvocab.errors import UserError
+from openvocab.extras import import_quietly
+from openvocab.threads import core_count
+
+METADATA_KEY = "openvocab"
+_SHAPES_KEPT = 8
+
+
+def _damaged(path: Path) -> UserError:
+    return UserError(f"{path} is damaged, or is not a model that `openvocab export` wrote. Export it again.")
+
+
+class OnnxGraph:
+    def __init__(self, path: Path, precision: str = "fp32", device: str | None = None) -> None:
+        runtime = import_quietly("onnxruntime")
+        if precision not in ("auto", "fp32"):
+            raise UserError(f"ONNX Runtime runs an export as it was written, and not in {precision}. Use fp32.")
+        providers: list[Any] = ["CPUExecutionProvider"]
+        if "CUDAExecutionProvider" in runtime.get_available_providers() and device != "cpu":
+            providers.insert(0, ("CUDAExecutionProvider", {"device_id": (device or "").partition(":")[2] or 0}))
+        elif device not in (None, "cpu"):
+            raise UserError(f"This ONNX Runtime can't use {device}. Install onnxruntime-gpu in its place.")
+        options = runtime.SessionOptions()
+        options.intra_op_num_threads, options.log_severity_level = core_count(), 3
+        options.add_session_config_entry("session.force_spinning_stop", "1")  # between runs, decoding needs the cores
+        try:
+            self.session = runtime.InferenceSession(path, options, providers)
+            self.metadata: str = self.session.get_modelmeta().custom_metadata_map[METADATA_KEY]
+        except Exception as error:  # its errors have no common base
+            raise _damaged(path) from error
+
+    def __call__(self, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        outputs = self.session.run(None, {each.name: inputs[each.name] for each in self.session.get_inputs()})
+        return {each.name: value for each, value in zip(self.session.get_outputs(), outputs, strict=True)}
+
+
+@cache
+def _openvino_core() -> Any:
+    return import_quietly("openvino").Core()
+
+
+def has_native_bf16() -> bool:
+    return "BF16" in _openvino_core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+
+
+class OpenVinoGraph:
+    """Compiled for each shape of `pixels` that it meets, since fixed shapes run faster."""
+
+    def __init__(self, path: Path, precision: str = "fp32", device: str | None = None) -> None:
+        if device not in (None, "cpu"):
+            raise UserError(
+                f"OpenVINO runs on the CPU here, and not on {device}. Use an ONNX export or the model file."
+            )
+        try:
+            self.model = _openvino_core().read_model(path)
+            self.metadata: str = self.model.get_rt_info(["framework", METADATA_KEY]).astype(str)
+        except RuntimeError as error:
+            raise _damaged(path) from error
+        precision = ("bf16" if has_native_bf16() else "fp32") if precision == "auto" else precision
+        self.settings = {
+            "INFERENCE_PRECISION_HINT": precision.replace("fp", "f"),
+            "INFERENCE_NUM_THREADS": core_count(),
+        }
+        self.names = [each.any_name for each in self.model.inputs]
+        self._request = lru_cache(_SHAPES_KEPT)(self._compile)
+
+    def _compile(self, shape: tuple[int, ...] | None) -> Any:
+        model = self.model.clone()
+        if shape:
+            model.reshape({"pixels": list(shape)})
+        return _openvino_core().compile_model(model, "CPU", self.settings).create_infer_request()
+
+    def __call__(self, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        request = self._request(inputs["pixels"].shape if "pixels" in inputs else None)
+        outputs = request.infer({name: inputs[name] for name in self.names}, share_inputs=True)
+        return {name: value for port, value in outputs.items() for name in port.names}

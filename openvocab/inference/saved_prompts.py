@@ -1,0 +1,60 @@
+"""A vocabulary with its learned prompts, as a file."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from openvocab.errors import UserError, check_format_version
+from openvocab.files import atomic_path
+from openvocab.inference.info import ModelInfo
+from openvocab.text.vocabulary import Vocabulary
+
+FORMAT_VERSION = 1
+
+
+class _Description(msgspec.Struct):
+    classes: list[str]
+    prompts: list[list[str]]
+    learned: list[str]
+    model: str
+
+
+class LearnedParts(NamedTuple):
+    source: Path
+    model: str
+    rows: dict[str, list[float]]
+
+    def for_model(self, info: ModelInfo) -> dict[str, list[float]]:
+        if self.rows and (self.model != info.identity or max(map(len, self.rows.values())) > info.learned_width):
+            raise UserError(f"The prompts in {self.source} were learned with another model. Use that one.")
+        return self.rows
+
+
+def write_saved_prompts(
+    path: Path, vocabulary: Vocabulary, learned: Mapping[str, Sequence[float]], info: ModelInfo
+) -> None:
+    if path.suffix != ".safetensors":
+        raise UserError(f"Saved prompts need a name that ends in .safetensors, and not {path.name}.")
+    names = [name for name in learned if name in vocabulary.prompts]
+    description = _Description(vocabulary.names, vocabulary.synonyms, names, info.identity)
+    metadata = msgspec.json.encode({"format_version": FORMAT_VERSION} | msgspec.structs.asdict(description))
+    rows = {str(index): np.array(learned[name], np.float32) for index, name in enumerate(names)}
+    with atomic_path(path) as partial:
+        partial.write_bytes(safetensors.numpy.save(rows, {"openvocab_prompts": metadata.decode()}))
+
+
+def read_saved_prompts(path: Path) -> tuple[Vocabulary, LearnedParts]:
+    try:
+        with safetensors.safe_open(path, "np") as file:
+            metadata = msgspec.json.decode((file.metadata() or {})["openvocab_prompts"], type=dict)
+            check_format_version(path, metadata["format_version"], FORMAT_VERSION)
+            saved = msgspec.convert(metadata, _Description)
+            rows = {name: file.get_tensor(str(index)).ravel().tolist() for index, name in enumerate(saved.learned)}
+    except (KeyError, safetensors.SafetensorError, msgspec.MsgspecError, RecursionError) as error:
+        raise UserError(f"{path} is damaged, or is not a file that `Detector.save_prompts` wrote.") from error
+    return Vocabulary.of(saved.prompts, saved.classes), LearnedParts(path, saved.model, rows)

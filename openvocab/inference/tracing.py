@@ -1,0 +1,114 @@
+"""A folded detector, its folding and its text encoder as ONNX graphs."""
+
+import io
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import onnx
+import torch
+import torchvision
+from torch import Tensor, nn
+
+from openvocab.inference.candidates import Candidates
+from openvocab.models.base import FoldedDetector
+from openvocab.text.encoders import TextEncoder
+
+_OPSET = 17
+_GROUPS_A_ROW = 64
+
+
+class _Call(nn.Module):
+    """A function as a module that owns the weights that it uses."""
+
+    def __init__(self, function: Callable[..., Any], owner: nn.Module) -> None:
+        super().__init__()
+        self.function, self.owner = function, owner
+
+    def forward(self, *inputs: Tensor) -> Any:
+        return self.function(*inputs)
+
+
+def _trace(
+    function: Callable[..., Any], owner: nn.Module, inputs: dict[str, Tensor], outputs: Sequence[str], axes: Any
+) -> onnx.ModelProto:
+    file = io.BytesIO()
+    with torch.no_grad(), warnings.catch_warnings(action="ignore"):
+        # The tracing exporter takes a tenth of the newer one's time, which a first prediction would wait for.
+        torch.onnx.export(
+            _Call(function, owner).eval(),
+            tuple(inputs.values()),
+            file,  # type: ignore[arg-type]
+            input_names=list(inputs),
+            output_names=list(outputs),
+            dynamic_axes=axes,
+            opset_version=_OPSET,
+            dynamo=False,
+        )
+    return onnx.load_from_string(file.getvalue())
+
+
+@torch.no_grad()
+def _prompt_axes(network: FoldedDetector, width: int) -> dict[str, dict[int, str]]:
+    """The axis of each vocabulary tensor that grows with the prompts."""
+    few, more = (network.fold(torch.ones(count, width)) for count in (2, 3))
+    return {
+        name: {axis: f"{name}_prompts" for axis, size in enumerate(value.shape) if size != more[name].shape[axis]}
+        for name, value in few.items()
+    }
+
+
+def trace_fold(network: FoldedDetector, width: int) -> onnx.ModelProto:
+    axes = _prompt_axes(network, width)
+
+    def fold(embeddings: Tensor) -> list[Tensor]:
+        return list(network.fold(embeddings).values())
+
+    return _trace(
+        fold, network, {"embeddings": torch.ones(2, width)}, list(axes), axes | {"embeddings": {0: "prompts"}}
+    )
+
+
+def trace_text(encoder: TextEncoder) -> onnx.ModelProto:
+    tower = encoder.loaded_tower().eval()
+    tokens = torch.from_numpy(tower.tokenizer(["a dog", "a small red bus"], encoder.templates))
+    axes = {"tokens": {1: "prompts", 2: "length"}, "text": {0: "prompts"}}
+    return _trace(encoder.encode_tokens, tower, {"tokens": tokens}, ["text"], axes)
+
+
+@torch.no_grad()
+def trace_detector(
+    network: FoldedDetector,
+    embeddings: Tensor,
+    size: int,
+    masks: bool,
+    baked: bool = False,
+    any_shape: bool = False,
+    nms: Callable[[Candidates], Candidates] | None = None,
+) -> onnx.ModelProto:
+    """baked: whether the vocabulary of `embeddings` is a constant, or only an example of further inputs."""
+    vocabulary = network.fold(embeddings)
+    inputs = {"pixels": torch.zeros(1, size, size, 3, dtype=torch.uint8), "score_thr": torch.tensor(0.5)}
+    axes = {"pixels": {0: "batch", 1: "height", 2: "width"} if any_shape else {0: "batch"}}
+    if not baked:
+        inputs |= vocabulary
+        axes |= _prompt_axes(network, embeddings.shape[1])
+    outputs = Candidates._fields[: 6 if masks else 4]
+    axes |= {name: {0: "candidates"} for name in outputs[:5]}
+    if masks:
+        axes["prototypes"] = {0: "batch", 2: "rows", 3: "columns"}
+
+    def detect(pixels: Tensor, score_thr: Tensor, *parts: Tensor) -> Any:
+        candidates = network(pixels, vocabulary | dict(zip(vocabulary, parts, strict=False)), score_thr)
+        return (nms(candidates) if nms else candidates)[: len(outputs)]
+
+    return _trace(detect, network, inputs, outputs, axes)
+
+
+def suppress_in_graph(candidates: Candidates, classes: Tensor | None, iou: float, size: int) -> Candidates:
+    """NMS for each image and class, in one call. classes: each prompt's, if some prompts are synonyms."""
+    labels = candidates.labels if classes is None else classes[candidates.labels]
+    _, groups = (candidates.images * 2**20 + labels).unique(return_inverse=True)
+    # Each group is moved to its own square of a grid; in one row, float32 would round the far boxes.
+    shifts = torch.stack([groups % _GROUPS_A_ROW, groups // _GROUPS_A_ROW], 1).repeat(1, 2).float() * (3 * size)
+    return candidates.take(torchvision.ops.nms(candidates.boxes + shifts, candidates.scores, iou))

@@ -1,0 +1,37 @@
+"""The noun phrases of a caption."""
+
+import re
+from typing import NamedTuple
+
+# Words that the chunker takes for nouns, and that name no object.
+_NO_OBJECTS = frozenset(
+    "photo picture image view close closeup front side top bottom middle back left right background foreground "
+    "distance group couple pair bunch lot lots row kind type variety number something someone day night time".split()
+)
+
+
+class Phrase(NamedTuple):
+    """text: lower case. start, end: its characters in the caption."""
+
+    text: str
+    start: int
+    end: int
+
+
+def noun_phrases(caption: str) -> list[Phrase]:
+    """Runs of adjectives and nouns that end in a noun, in order. Articles and numbers are left out."""
+    from textblob.en import tag
+
+    words = list(re.finditer(r"[^\W_]+(?:-[^\W_]+)*|['’]s\b|\S", caption))
+    tags = tag(" ".join(word[0].lower() for word in words), tokenize=False) if words else []
+    # One letter a word, so that a pattern can find the phrases.
+    letters = "".join(_letter(word, part) for word, part in tags)
+    spans = [(words[run.start()].start(), words[run.end() - 1].end()) for run in re.finditer("a*n+", letters)]
+    phrases = (Phrase(" ".join(caption[start:end].lower().split()), start, end) for start, end in spans)
+    return [phrase for phrase in phrases if phrase.text.split()[-1] not in _NO_OBJECTS]
+
+
+def _letter(word: str, part: str) -> str:
+    if not word[0].isalpha():
+        return "-"
+    return "n" if part.startswith("NN") else "a" if part.startswith("JJ") else "-"

@@ -1,0 +1,30 @@
+"""Prompt lists as users keep them."""
+
+import csv
+import io
+from pathlib import Path
+
+from openvocab.errors import UserError
+from openvocab.files import read_json, read_text
+from openvocab.text.vocabulary import Vocabulary
+
+
+def read_prompts(path: Path) -> Vocabulary:
+    """JSON is a list of prompts or of synonym lists, or a mapping from class names to either.
+
+    Any other file has a class on each line, with `|` between synonyms; in CSV they are a row's cells.
+    """
+    names = None
+    if path.suffix.lower() == ".json":
+        groups = read_json(path, list[str | list[str]] | dict[str, str | list[str]])
+        if isinstance(groups, dict):
+            names, groups = list(groups), list(groups.values())
+    else:
+        text = read_text(path)
+        is_csv = path.suffix.lower() == ".csv"
+        rows = csv.reader(io.StringIO(text)) if is_csv else (line.split("|") for line in text.splitlines())
+        groups = list(filter(None, ([cell for cell in row if cell.strip()] for row in rows)))
+    try:
+        return Vocabulary.of(groups, names)
+    except UserError as error:
+        raise UserError(f"{path}: {error}") from error
