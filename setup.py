@@ -4,7 +4,17 @@ from setuptools import find_packages, setup
 
 OPENVINO = ["openvino", "nncf"]
 DEMO = ["gradio"]
-CHECKS = ["pytest", "pytest-xdist", "ruff", "mypy", "import-linter", "types-PyYAML", "lvis==0.5.3", "tensorboard"]
+CHECKS = [
+    "pytest",
+    "pytest-xdist",
+    "ruff",
+    "mypy",
+    "import-linter",
+    "types-PyYAML",
+    "lvis==0.5.3",
+    "tensorboard",
+    "playwright",
+]
 
 setup(
     name="openvocab",
@@ -20,7 +30,11 @@ setup(
         "openvocab.class_lists",
     ],
     package_dir={"openvocab.configs": "configs", "openvocab.class_lists": "data"},
-    package_data={"openvocab.configs": ["**/*.py"], "openvocab.class_lists": ["*.txt"]},
+    package_data={
+        "openvocab.configs": ["**/*.py"],
+        "openvocab.class_lists": ["*.txt"],
+        "openvocab.finetuning": ["*.html"],
+    },
     install_requires=[
         "torch>=2.10",
         "torchvision>=0.25",
@@ -41,6 +55,7 @@ setup(
         "supervision>=0.34",
         "onnx",
         "onnxruntime",
+        "timm",
         "tokenizers",
         "ftfy",
         "jinja2",
@@ -57,6 +72,6 @@ setup(
     },
     entry_points={
         "console_scripts": ["openvocab = openvocab.cli:main"],
-        "openvocab.plugins": ["yolo_world = yolo_world.plugin:PLUGIN"],
+        "openvocab.plugins": ["yolo_world = yolo_world.plugin:PLUGIN", "edadet = edadet.plugin:PLUGIN"],
     },
 )

@@ -4,11 +4,12 @@ import codecs
 import hashlib
 import json
 import os
+import sys
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 import msgspec
 import platformdirs
@@ -18,11 +19,24 @@ from openvocab.errors import UserError
 PathLike = str | os.PathLike[str]
 
 
-def read_text(path: PathLike) -> str:
+@contextmanager
+def _open_text(path: PathLike) -> Iterator[TextIO]:
     try:
-        return Path(path).read_text(encoding="utf-8-sig")
+        with Path(path).open(encoding="utf-8-sig") as file:
+            yield file
     except UnicodeDecodeError as error:
         raise UserError(f"{path} is not UTF-8 text ({error.reason}). Save it as UTF-8.") from error
+
+
+def read_text(path: PathLike) -> str:
+    with _open_text(path) as file:
+        return file.read()
+
+
+def read_lines(path: PathLike) -> Iterator[tuple[int, str]]:
+    """The lines that are not blank, with their numbers, one at a time."""
+    with _open_text(path) as file:
+        yield from ((number, line.rstrip("\n")) for number, line in enumerate(file, 1) if line.strip())
 
 
 def read_json(path: PathLike, schema: Any = Any) -> Any:
@@ -31,7 +45,11 @@ def read_json(path: PathLike, schema: Any = Any) -> Any:
         return msgspec.json.decode(Path(path).read_bytes().removeprefix(codecs.BOM_UTF8), type=schema, strict=False)
     except msgspec.ValidationError as error:
         raise UserError(f"{path} does not have the expected content: {error}.") from error
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+    except RecursionError as error:
+        raise UserError(
+            f"{path} is nested too deeply: the limit is about {sys.getrecursionlimit():,} levels."
+        ) from error
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise UserError(f"{path} is not whole, valid JSON in UTF-8: {error}. Export or download it again.") from error
 
 

@@ -7,7 +7,9 @@ import torch
 from mmengine.registry import MODELS
 
 from openvocab.data.batch import Batch
+from openvocab.files import CONFIGS
 from openvocab.models.building import build_detector
+from openvocab.models.model_file import SavedModel
 from openvocab.text.encoders import TextEncoder
 
 
@@ -18,7 +20,7 @@ class HashTextEncoder(TextEncoder):
     def __init__(self, dim=32):
         super().__init__(["hash", str(dim)], dim, True, [])
 
-    def _encode_in_batches(self, prompts, device=None):
+    def encode(self, prompts, device=None):
         rows = np.stack([np.random.default_rng(zlib.crc32(each.encode())).normal(size=self.dim) for each in prompts])
         return (rows / np.linalg.norm(rows, axis=1, keepdims=True)).astype(np.float32)
 
@@ -30,7 +32,8 @@ def yolo_config(version="v2", masks=False, **changes):
         "text_encoder": {"type": "HashTextEncoder"},
         "backbone": {"type": "YOLOv8CSPDarknet", "deepen_factor": 0.33, "widen_factor": 0.25},
         "neck": {"type": "RepVLPAN", "image_pooling": version == "v1"},
-        "bbox_head": {"type": "YOLOWorldHead", "normalisation": "l2" if version == "v1" else "batch", "masks": masks},
+        "bbox_head": {"type": "YOLOWorldHead", "normalisation": "l2" if version == "v1" else "batch"},
+        "masks": masks,
     } | changes
 
 
@@ -42,15 +45,18 @@ def lively(config, seed=0):
         for name, parameter in model.named_parameters():
             if "guide_fc.weight" in name or name == "learned.weight":
                 parameter.normal_(0, 0.3 if name == "learned.weight" else 2)
-            elif "cls_contrasts" in name and parameter.ndim == 0:
-                parameter.fill_(-4) if name.endswith("bias") else parameter.add_(1 if parameter < 0 else -0.5)
-        norms = [each for each in model.modules() if isinstance(each, torch.nn.BatchNorm2d)]
-        for norm in norms:
-            norm.momentum = 1.0
-        images = torch.nn.functional.interpolate(torch.rand(4, 3, 8, 8), 128)
-        embeddings = torch.zeros(4, 3, model.text_encoder.dim + model.learned.width)
-        embeddings[..., : model.text_encoder.dim] = torch.from_numpy(model.text_encoder.embed(["a", "b", "c"]))
-        model.train().predictions(images, embeddings)
+            elif name.endswith("bn.weight"):
+                parameter.fill_(0.4)  # at 1, rounding errors grow with every layer
+        for norm in model.modules():
+            if isinstance(norm, torch.nn.BatchNorm2d):
+                norm.momentum = 1.0
+        images = torch.from_numpy(np.stack([picture(128, 128, each) for each in range(4)])).permute(0, 3, 1, 2) / 255
+        text = torch.from_numpy(model.text_encoder.embed(["cat", "dog", "red bus"]))
+        embeddings = torch.nn.functional.pad(text, (0, model.learned.width)).expand(4, -1, -1)
+        levels = model.train().predictions(images, embeddings).logits.split([256, 64, 16], 1)
+        for contrast, logits in zip(model.bbox_head.cls_contrasts, levels, strict=True):
+            contrast.logit_scale -= logits.std().log()
+            contrast.bias.copy_((contrast.bias - logits.mean()) / logits.std() - 2)
     return model.eval()
 
 
@@ -87,3 +93,45 @@ def make_batch(pixels, targets, prompts, **changes):
         unknown=None,
         skipped=[],
     )._replace(**changes)
+
+
+def save_lively(path, config, classes=("cat", "dog", "red bus")):
+    SavedModel(config, lively(config).state_dict(), list(classes), list(classes)).write(path)
+    return path
+
+
+def write_config(folder, shapes, extra="", base="yolo_world/quickstart.py"):
+    """A config that trains for two epochs of six steps in a few seconds."""
+    path = folder / "tiny.py"
+    path.write_text(
+        f"""
+_base_ = {str(CONFIGS / base)!r}
+custom_imports = dict(imports=["tests.builders"])
+model = dict(input_size=64, text_encoder=dict(_delete_=True, type="HashTextEncoder"))
+train_dataloader = dict(
+    dataset=dict(annotations={str(shapes / "train.json")!r}),
+    batch_size=2,
+    total_batch_size=4,
+    augmentation=dict(mosaic_off_epochs=1),
+)
+val_dataloader = test_dataloader = dict(dataset=dict(annotations={str(shapes / "val.json")!r}))
+train_cfg = dict(max_epochs=2)
+optim_wrapper = dict(precision="fp32")
+log_level = "WARNING"
+{extra}
+"""
+    )
+    return path
+
+
+def assert_same_detections(found, expected, pixels=0.5, score=1e-3, subset=False):
+    """The same set, in any order among nearly equal scores."""
+    assert len(found) > 0
+    assert subset or len(found) == len(expected)
+    same = (
+        (found.class_id[:, None] == expected.class_id)
+        & (np.abs(found.xyxy[:, None] - expected.xyxy).max(2) <= pixels)
+        & (np.abs(found.confidence[:, None] - expected.confidence) <= score)
+    )
+    assert subset or same.any(0).all()
+    assert same.any(1).all()

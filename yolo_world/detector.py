@@ -19,11 +19,11 @@ class YOLOWorld(OpenVocabularyDetector):
     """The backbone's config states the size; the neck and the head follow it.
 
     neck: a neck with a `guides` method reads the text, as RepVLPAN does. Any other is called with the features alone.
-    extensions: see `YOLOWorldHead`.
     """
 
     scope = "mmyolo"
     sums_over_batch = True
+    mask_modules = ("seg_preds", "proto_pred")
 
     def __init__(
         self,
@@ -34,7 +34,7 @@ class YOLOWorld(OpenVocabularyDetector):
         extensions: Sequence[int] = (),
         **kwargs: Any,
     ) -> None:
-        super().__init__(extension_width=sum(extensions), **kwargs)
+        super().__init__(extensions=extensions, **kwargs)
         self.backbone = MODELS.build(backbone)
         channels = [256, 512, backbone.get("last_stage_out_channels", 1024)]
         widths = {"in_channels": channels, "widen_factor": backbone.get("widen_factor", 1.0)}
@@ -43,9 +43,10 @@ class YOLOWorld(OpenVocabularyDetector):
             reads_text = hasattr(registry.get(neck["type"]), "guides")
         depth = {"out_channels": channels, "deepen_factor": backbone.get("deepen_factor", 1.0)}
         self.neck = MODELS.build(widths | depth | (text if reads_text else {}) | neck)
-        self.bbox_head = MODELS.build(widths | text | {"extensions": extensions} | bbox_head)
+        self.bbox_head = MODELS.build(
+            widths | text | {"extensions": extensions, "masks": self.predicts_masks} | bbox_head
+        )
         self.criterion = MODELS.build({"type": "RegionTextLoss"} | (loss or {}))
-        self.predicts_masks = self.bbox_head.seg_preds is not None
 
     def predictions(self, images: Tensor, embeddings: Tensor) -> Predictions:
         """Unfolded. images: (B, 3, H, W) RGB in [0, 1]. embeddings: (B, P, width)."""

@@ -121,7 +121,7 @@ class FoldedYOLOWorld(FoldedDetector):
         maps = self.maps(pixels, vocabulary)
         levels = [self._candidates(level, x, vocabulary, score_thr.logit()) for level, x in enumerate(maps)]
         columns = [torch.cat(parts) for parts in zip(*levels, strict=True)]
-        return Candidates(*columns, *([] if self.head.seg_preds is None else [self.head.proto_pred(maps[0]).float()]))
+        return Candidates(*columns, *([] if self.head.seg_preds is None else [self.head.proto_pred(maps[0])]))
 
     def _candidates(self, level: int, x: Tensor, vocabulary: dict[str, Tensor], floor: Tensor) -> list[Tensor]:
         """Logits are compared, and not sigmoids. The other branches run only where some prompt passes."""

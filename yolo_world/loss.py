@@ -57,7 +57,7 @@ class RegionTextLoss:
             * scale
             * (distribution_focal_loss(bins, boxes, own_anchors) * box_weights).sum(),
         }
-        if predictions.coefficients is not None and predictions.prototypes is not None:
+        if batch.masks is not None and predictions.coefficients is not None and predictions.prototypes is not None:
             parts = predictions.coefficients[places].float(), predictions.prototypes.float()
             losses["loss_mask"] = self.mask_weight * mask_loss(*parts, positives.objects, positives.shares, batch)
         return losses

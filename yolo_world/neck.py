@@ -21,6 +21,11 @@ _PRODUCTS_A_TILE = {"cpu": 1 << 19}  # what stays in a core's cache
 _PRODUCTS_ELSEWHERE = 1 << 27
 
 
+def split_heads(x: Tensor) -> Tensor:
+    """(B, N, C) to (B, heads, N, 32). `unflatten` would fix B and N in a traced graph."""
+    return x.view(x.shape[0], x.shape[1], -1, HEAD_WIDTH).transpose(1, 2)
+
+
 def best_match(pixels: Tensor, guide: Tensor) -> Tensor:
     """The largest dot product over prompts, without ever storing pixels × prompts.
 
@@ -50,13 +55,14 @@ class MaxSigmoidAttention(nn.Module):
 
     def guide(self, text: Tensor) -> Tensor:
         """(B, P, D) to (B, heads, P, 32)."""
-        return (self.guide_fc(text) * HEAD_WIDTH**-0.5).unflatten(2, (self.heads, HEAD_WIDTH)).transpose(1, 2)
+        return split_heads(self.guide_fc(text) * HEAD_WIDTH**-0.5)
 
     def forward(self, x: Tensor, guide: Tensor) -> Tensor:
-        pixels = x.flatten(2).unflatten(1, (self.heads, HEAD_WIDTH)).transpose(-1, -2)
+        batch, _, height, width = x.shape
+        pixels = x.reshape(batch, self.heads, HEAD_WIDTH, height * width).transpose(2, 3)
         gate = (best_match(pixels, guide.to(x.dtype)) + self.bias[:, None]).sigmoid().to(x.dtype)
-        gate = gate.reshape(-1, self.heads, 1, x.shape[2], x.shape[3])
-        return (self.project_conv(x).unflatten(1, (self.heads, HEAD_WIDTH)) * gate).flatten(1, 2)
+        heads = self.project_conv(x).view(batch, self.heads, HEAD_WIDTH, height, width)
+        return (heads * gate.view(batch, self.heads, 1, height, width)).reshape(x.shape)
 
 
 class TextGuidedCSPLayer(nn.Module):
@@ -101,10 +107,7 @@ class ImagePoolingAttention(nn.Module):
         """text: (B or 1, P, D). Gives (B, P, D)."""
         pooled = [max_pool_to_3x3(project(x)).flatten(2) for project, x in zip(self.projections, maps, strict=True)]
         tokens = torch.cat(pooled, 2).transpose(-1, -2)
-        query, key, value = (
-            each.unflatten(2, (-1, HEAD_WIDTH)).transpose(1, 2)
-            for each in (self.query(text), self.key(tokens), self.value(tokens))
-        )
+        query, key, value = map(split_heads, (self.query(text), self.key(tokens), self.value(tokens)))
         attended = (query @ key.transpose(-1, -2) * HEAD_WIDTH**-0.5).softmax(3) @ value
         return text + self.proj(attended.transpose(1, 2).flatten(2))
 

@@ -6,11 +6,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import torch
 from huggingface_hub import hf_hub_download
 from torch import Tensor
 
 from openvocab.errors import UserError
+from openvocab.models.building import join_attention_inputs
 from openvocab.models.loading import load_checkpoint
 from openvocab.models.model_file import SavedModel
 from openvocab.text.towers import fetching
@@ -77,7 +77,8 @@ def _architecture(state: dict[str, Tensor]) -> dict[str, Any]:
         "text_encoder": {"type": "ClipTextEncoder", "name": _CLIP_MODELS[text_width], "dim": text_width},
         "backbone": {"type": "YOLOv8CSPDarknet", **size},
         "neck": {"type": "RepVLPAN", "text_guided": has("attn_block"), "image_pooling": has("text_enhancer")},
-        "bbox_head": {"type": "YOLOWorldHead", "normalisation": normalisation, "masks": has("seg_preds")},
+        "bbox_head": {"type": "YOLOWorldHead", "normalisation": normalisation},
+        "masks": has("seg_preds"),
     }
 
 
@@ -90,9 +91,6 @@ def _text_tower(state: dict[str, Tensor]) -> dict[str, Tensor]:
             for theirs, ours in _TOWER_NAMES.items():
                 key = key.replace(theirs, ours)
             tower[key] = value
-    for key in [key for key in tower if ".q_proj." in key]:
-        parts = [tower.pop(key.replace("q_proj", f"{part}_proj")) for part in "qkv"]
-        tower[key.replace("q_proj.", "in_proj_")] = torch.cat(parts)
     if tower:
         tower["text_projection"] = tower.pop("text_projection.weight").T
-    return {f"text_encoder.tower.text.{key}": value for key, value in tower.items()}
+    return {f"text_encoder.tower.text.{key}": value for key, value in join_attention_inputs(tower).items()}

@@ -1,5 +1,5 @@
 # YOLO-World v2-S with the pre-training schedule.
-_base_ = "runtime.py"
+_base_ = ["runtime.py", "datasets.py"]
 default_scope = "mmyolo"
 model = dict(
     type="YOLOWorld",
@@ -16,6 +16,7 @@ train_dataloader = dict(
     total_batch_size=512,
     num_workers=4,
     vocabulary_size=80,
+    min_negative_count=100,
     augmentation=dict(scale=0.5, mosaic_off_epochs=2),
 )
 train_cfg = dict(max_epochs=100, val_interval=10)

@@ -19,6 +19,19 @@ def add_commands(commands: Any) -> None:
     parser.add_argument("--square", action="store_true", help="pad to the full square, as evaluation does")
     add_hardware(parser, "auto")
 
+    parser = command(commands, label)
+    captions = "COCO captions, a TSV or JSON Lines of file and caption, or WebDataset shards (a .tar or their folder)"
+    parser.add_argument("captions", metavar="CAPTIONS", type=Path, help=captions)
+    parser.add_argument("images", metavar="IMAGES", type=Path, help="the images' folder; kept ones of shards go here")
+    parser.add_argument("--out", metavar="F.json", type=Path, required=True)
+    parser.add_argument("--teacher", metavar="MODEL", help="default: google/owlvit-base-patch32")
+    parser.add_argument("--region-thr", metavar="X", type=float, help="default: the teacher's")
+    parser.add_argument("--image-thr", metavar="X", type=float, help="default: the teacher's")
+
+    parser = command(commands, demo)
+    parser.add_argument("model", metavar="MODEL", nargs="?", default="yolo-world-v2-s", help=MODEL_HELP)
+    parser.add_argument("--port", type=int, help="default: the first free one from 7860")
+
 
 def predict(sources: list[str], out: Path | None, save_dir: Path | None, **options: Any) -> int:
     """Find objects in images and videos."""
@@ -31,3 +44,18 @@ def predict(sources: list[str], out: Path | None, save_dir: Path | None, **optio
     check_not_input(out, options["model"], options["prompts_file"], *(source.name for source in found))
     detector = Detector(**options, convert=len(found) > 1 or found[0].is_video)
     return min(1, prediction.predict(detector.predictor, found, out, save_dir))
+
+
+def label(**options: Any) -> None:
+    """Turn images and captions into model-labelled grounding data."""
+    from openvocab.labeling import job
+
+    for stage, count in job.label(**options).items():
+        print(f"{count:>12,}  {stage}")
+
+
+def demo(model: str, port: int | None) -> None:
+    """Serve a page for trying a model, to this computer only."""
+    from openvocab.inference.demo import serve
+
+    serve(model, port)

@@ -4,7 +4,7 @@ from argparse import ArgumentParser
 from pathlib import Path
 from typing import Any
 
-from openvocab.cli.arguments import MODEL_HELP, command
+from openvocab.cli.arguments import MODEL_HELP, add_data, add_size, command
 
 
 def add_commands(commands: Any) -> None:
@@ -15,6 +15,17 @@ def add_commands(commands: Any) -> None:
     parser = _config_command(commands, test)
     parser.add_argument("model", metavar="MODEL", help=MODEL_HELP.replace(", or an export", ""))
     parser.add_argument("--show-dir", metavar="D", help="draw each image's detections here")
+
+    parser = command(commands, finetune)
+    parser.add_argument("model", metavar="MODEL", help="as for `test`, or a config to start from scratch")
+    add_data(parser)
+    parser.add_argument("--work-dir", metavar="D", type=Path, help="default: a new folder in work_dirs/")
+    parser.add_argument("--epochs", metavar="N", type=int, help="default: by the dataset's size")
+    add_size(parser)
+    modes = "full trains the detector; prompts and extend change nothing for other prompts"
+    parser.add_argument("--mode", choices=["full", "prompts", "extend"], default="full", help=modes)
+    parser.add_argument("--check", metavar="DATA", type=Path, help="report how much accuracy is kept on this dataset")
+    parser.add_argument("--check-images", metavar="DIR", type=Path, help="the folder of that dataset's images")
 
 
 def _config_command(commands: Any, run: Any) -> ArgumentParser:
@@ -27,22 +38,30 @@ def _config_command(commands: Any, run: Any) -> ArgumentParser:
 
 def train(config: Path, work_dir: Path | None, cfg_options: list[str] | None, resume: Any, amp: bool) -> None:
     """Train from a config."""
-    from openvocab.engine import jobs
+    from openvocab.engine import jobs, launch
 
     settings = jobs.read_config(config, cfg_options)
     settings.resume = resume or settings.get("resume", False)
     if amp and settings.optim_wrapper.get("precision") == "fp32":
         settings.optim_wrapper.precision = "auto"
     jobs.train(settings, work_dir)
-    jobs.leave_job()
+    launch.leave_job()
 
 
 def test(config: Path, model: str, work_dir: Path | None, cfg_options: list[str] | None, show_dir: str | None) -> None:
     """Score a model on a config's test data."""
-    from openvocab.engine import jobs
+    from openvocab.engine import jobs, launch
 
     settings = jobs.read_config(config, cfg_options)
     if show_dir:
         settings.test_cfg.show_dir = show_dir
     jobs.test(settings, model, work_dir)
-    jobs.leave_job()
+    launch.leave_job()
+
+
+def finetune(**options: Any) -> None:
+    """Train a model on your own dataset, and write a report."""
+    from openvocab.finetuning import job
+
+    folder = job.finetune(**options)
+    print(f"The model is {folder / 'model.safetensors'}, and the report is {folder / 'report.html'}.")

@@ -9,7 +9,7 @@ from typing import Any
 import cv2
 import numpy as np
 
-from openvocab.data.images import write_image
+from openvocab.data.images import read_image, write_image
 from openvocab.files import write_json
 
 COLOURS = {  # BGR
@@ -86,6 +86,11 @@ def draw_dataset(folder: Path, train_images: int = 1600, val_images: int = 200) 
         folder, "train", {name: look for name, look in CLASSES.items() if name not in NOVEL}, train_images, seed=0
     )
     draw_split(folder, "val", CLASSES, val_images, seed=1, novel=NOVEL)
+    # To predict on: nine pictures of novel classes side by side, and all the names.
+    draw_split(folder, "novel", {name: CLASSES[name] for name in NOVEL}, 9, seed=2)
+    tiles = [read_image(path) for path in sorted(folder.glob("novel/*.png"))]
+    write_image(folder / "novel.png", np.vstack([np.hstack(tiles[start : start + 3]) for start in (0, 3, 6)]))
+    (folder / "names.txt").write_text("\n".join(CLASSES) + "\n", encoding="utf-8")
 
 
 if __name__ == "__main__":

@@ -1,9 +1,12 @@
 """Reading a config, and running it as a training or a test job."""
 
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import count
 from pathlib import Path
 from typing import Any
 
-import torch
 from mmengine.config import Config, DictAction
 
 from openvocab import compat  # noqa: F401
@@ -12,6 +15,7 @@ from openvocab.engine.runner import OpenVocabRunner
 from openvocab.errors import UserError
 from openvocab.files import CONFIGS, PathLike
 
+_jobs_started = count(1)
 _TRAINING_KEYS = ["train_dataloader", "train_cfg", "optim_wrapper", "param_scheduler", "resume", "trainable"]
 
 
@@ -34,17 +38,34 @@ def read_config(path: PathLike, options: list[str] | None = None) -> Config:
 
 def build_runner(config: Config, work_dir: PathLike | None = None) -> OpenVocabRunner:
     config.work_dir = str(work_dir or config.get("work_dir") or Path("work_dirs", Path(config.filename or "run").stem))
+    # MMEngine keeps one logger for a name and a second, and a process may run several jobs.
+    config.setdefault("experiment_name", f"{Path(config.work_dir).name}_{next(_jobs_started)}")
     config.launcher = find_launcher()
     join_job(config.launcher, config.get("env_cfg", {}).get("dist_cfg", {}).get("timeout", 1800))
     return OpenVocabRunner.from_cfg(config)
 
 
+@contextmanager
+def _explaining_config_mistakes() -> Iterator[None]:
+    """Parts are built as the job goes on, so a misspelt key or type shows only then."""
+    try:
+        yield
+    except (TypeError, KeyError) as error:
+        if not re.search(
+            r"(__init__|open_dataset)\(\) (got an unexpected|missing)|is not in the .* registry", str(error)
+        ):
+            raise
+        raise UserError(f"The config does not fit its parts: {error}") from error
+
+
+@_explaining_config_mistakes()
 def train(config: Config, work_dir: PathLike | None = None) -> OpenVocabRunner:
     runner = build_runner(config, work_dir)
     runner.train()
     return runner
 
 
+@_explaining_config_mistakes()
 def test(config: Config, model: PathLike, work_dir: PathLike | None = None) -> dict[str, Any]:
     """The whole of `model` must fit the config, whatever its training was allowed to leave out."""
     for key in (*_TRAINING_KEYS, "load_fresh", "load_dropped"):
@@ -52,8 +73,3 @@ def test(config: Config, model: PathLike, work_dir: PathLike | None = None) -> d
     config.custom_hooks = [hook for hook in config.get("custom_hooks", ()) if hook.get("type") != "EMAHook"]
     config.load_from = str(model)
     return build_runner(config, work_dir).test()
-
-
-def leave_job() -> None:
-    if torch.distributed.is_initialized():
-        torch.distributed.destroy_process_group()

@@ -30,3 +30,8 @@ def join_job(launcher: str, timeout: int) -> None:
         os.environ |= {"RANK": os.environ["SLURM_PROCID"], "WORLD_SIZE": os.environ["SLURM_STEP_NUM_TASKS"]}
         os.environ.setdefault("MASTER_PORT", "29500")
     torch.distributed.init_process_group("gloo", timeout=timedelta(seconds=timeout))
+
+
+def leave_job() -> None:
+    if torch.distributed.is_initialized():
+        torch.distributed.destroy_process_group()

@@ -51,7 +51,7 @@ class TrainingLoader:
         share = total // world_size
         batch_size = max(size for size in range(1, batch_size + 1) if share % size == 0)
         size, settings = model.settings.input_size, Augmentation(**augmentation or {})
-        self.dataset = TrainingSamples(build_datasets(dataset), size, settings, model.predicts_masks, **samples)
+        self.dataset = TrainingSamples(build_datasets(dataset), size, settings, model.trains_masks, **samples)
         self.plan = BatchPlan(len(self.dataset), total, batch_size, world_size, num_workers)
         self.dataset.windows_kept = self.plan.windows_a_worker
 
@@ -69,7 +69,11 @@ class TrainingLoader:
             pin_memory=torch.cuda.is_available(),
             worker_init_fn=_outlast_preemption,
         )
-        yield from loader
+        batches = iter(loader)
+        try:
+            yield from batches
+        finally:  # at exit Python would wait for ever for workers that ignore SIGTERM
+            getattr(batches, "_shutdown_workers", lambda: None)()
 
 
 def _outlast_preemption(worker: int) -> None:

@@ -42,7 +42,9 @@ class OpenVocabRunner(Runner):
         self._checkpoint = self._from_first_rank(self._find_checkpoint)
         start = None
         if self._checkpoint:
-            start = SavedModel(self._checkpoint["openvocab"]["model"], self._checkpoint["state_dict"])
+            start = SavedModel.described(
+                self._checkpoint["openvocab"], self._checkpoint["state_dict"], "The checkpoint"
+            )
         elif self._load_from:
             start = self._from_first_rank(lambda: load_model(self._load_from))
         self.model_config = dict(model)
@@ -54,7 +56,9 @@ class OpenVocabRunner(Runner):
         if start:
             exceptions = [self.cfg.get(key, ()) for key in ("load_fresh", "load_dropped") if not self._checkpoint]
             load_state(detector, start.state, start.source, *exceptions)
+        self._kept_classes: dict[str, str] = {}
         if self.cfg.get("trainable"):
+            self._kept_classes = dict(zip(start.classes, start.prompts, strict=True)) if start else {}
             detector.train_only(self.cfg.trainable)
         return detector.to(memory_format=torch.channels_last)
 
@@ -113,7 +117,8 @@ class OpenVocabRunner(Runner):
 
     def saved_model(self, state: dict[str, Tensor]) -> SavedModel:
         known = self.train_dataloader.dataset.metainfo
-        return SavedModel(self.model_config, state, known["classes"], known["prompts"])
+        classes = self._kept_classes | dict(zip(known["classes"], known["prompts"], strict=True))
+        return SavedModel(self.model_config, state, list(classes), list(classes.values()))
 
     def train(self) -> nn.Module:
         """Ends in `model.safetensors`, with the moving average's weights if there is one."""

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import hotcoco
 import numpy as np
+from pycocotools import mask as rle
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
@@ -41,13 +42,15 @@ def score(table: AnnotationTable, results: Results, protocol: Protocol, iou_type
     """iou_types: "bbox", "segm" or both. The metrics of masks are prefixed `mask_`."""
     labels = protocol.labels(table)
     results = protocol.limit(results)
-    if protocol.federated:
+    if protocol.federated:  # LVIS's evaluator leaves out annotations and detections without area
+        table = table.with_regions(table.regions.filter(table.regions["area"].to_numpy() > 0))
         results = results.take(_is_known(table, results))
     metrics: dict[str, float] = {}
     classes: dict[int, dict[str, Any]] = {}
     for iou_type in iou_types:
         prefix = "mask_" * (iou_type == "segm")
-        curves = _match(table, results, protocol, labels, iou_type)
+        counted = results.take(_has_area(results, iou_type)) if protocol.federated else results
+        curves = _match(table, counted, protocol, labels, iou_type)
         if protocol.agnostic:
             recall = curves["recall"][..., -1]
             found = {"AR300": _mean(recall[..., 0])} | {f"AR{n}": _mean(recall[..., at]) for n, at in _AREAS.items()}
@@ -94,6 +97,12 @@ def _is_known(table: AnnotationTable, results: Results) -> np.ndarray:
     absent = table.images["absent"].combine_chunks()
     known[absent.value_parent_indices().to_numpy(), absent.flatten().to_numpy()] = True
     return known[results.rows, results.labels]
+
+
+def _has_area(results: Results, iou_type: str) -> np.ndarray:
+    if iou_type == "segm" and results.masks is not None:
+        return np.array([rle.area(mask) > 0 for mask in results.masks], bool)
+    return results.boxes[:, 2] * results.boxes[:, 3] > 0
 
 
 def _match(table: AnnotationTable, results: Results, protocol: Protocol, labels: np.ndarray, iou_type: str) -> Any:

@@ -32,13 +32,13 @@ class Candidates(NamedTuple):
         return Candidates(*(column[rows] for column in self[:4]), coefficients, self.prototypes)
 
 
-def select(candidates: Candidates, suppress: Suppress | None, iou: float, limit: int) -> Candidates:
+def select(candidates: Candidates, suppress: Suppress, iou: float, limit: int) -> Candidates:
     """One image's best `limit` after NMS, best first.
 
     suppress: from boxes, scores and labels in falling order of score, to the rising indices that per-class NMS keeps.
     """
-    if suppress is None or not len(candidates.scores):
-        return _best(candidates, limit)
+    if not len(candidates.scores):
+        return candidates
     # No box is suppressed by a worse one, so NMS on the best few is exact as soon as it keeps enough.
     count = 4 * limit
     while True:

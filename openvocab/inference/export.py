@@ -30,15 +30,15 @@ def export(
     size: int | None = None,
     nms: bool = False,
     standalone: bool = True,
-    quantise: Callable[[Any], Any] | None = None,
+    quantise: Callable[[onnx.ModelProto], onnx.ModelProto] | None = None,
 ) -> list[Path]:
     """Gives the files written. engine: in fp32 on the CPU. path: ends in .onnx, or in .xml for OpenVINO.
 
     vocabulary: is baked in. Without one, the vocabulary is an input, and the graphs that make it are written too.
     standalone: False leaves out the text encoder and takes any image shape, for the cache of converted graphs.
-    quantise: applied to the detector's graph, in the format of `path`.
+    quantise: applied to the detector's graph.
     """
-    info = replace(engine.info, fixed_size=standalone, fixed_vocabulary=vocabulary is not None, has_nms=nms)
+    info = replace(engine.info, fixed_size=standalone, fixed_vocabulary=vocabulary is not None)
     info.settings = replace(info.settings, input_size=size or info.settings.input_size)
     size, width = info.settings.input_size, engine.text_encoder.dim + info.learned_width
     embeddings, classes = torch.ones(2, width) / width, None
@@ -52,9 +52,7 @@ def export(
 
     shared = {"format_version": FORMAT_VERSION, "export": uuid.uuid4().hex}
     network = trace_detector(engine.network, embeddings, size, info.masks, bool(vocabulary), not standalone, suppress)
-    graphs = {path: _finished(network, shared | {"info": info}, path)}
-    if quantise:
-        graphs[path] = quantise(graphs[path])
+    graphs = {path: _finished(quantise(network) if quantise else network, shared | {"info": info}, path)}
     if not vocabulary:
         graphs[companion(path, "fold")] = _finished(trace_fold(engine.network, width), shared, path)
     if not vocabulary and standalone:

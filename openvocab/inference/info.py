@@ -31,7 +31,6 @@ class ModelInfo(msgspec.Struct):
     learned, learned_width: the learned part of some prompts' embeddings; that of all others is zeros.
     fixed_size: whether it takes only squares of `input_size`.
     fixed_vocabulary: whether it finds only its own classes.
-    has_nms: whether its candidates are final.
     """
 
     settings: Settings
@@ -44,7 +43,6 @@ class ModelInfo(msgspec.Struct):
     learned_width: int
     fixed_size: bool = False
     fixed_vocabulary: bool = False
-    has_nms: bool = False
 
 
 def check_size(size: int) -> None:

@@ -30,8 +30,6 @@ def export_file(model: PathLike) -> Path | None:
 
 
 def open_torch_engine(model: PathLike, device: str | None = None, precision: str = "fp32") -> "TorchEngine":
-    if export_file(model):
-        raise UserError(f"{model} is an export, and this needs the model that it was made from.")
     named_model(model)  # a wrong name is refused before the slow imports
     from openvocab.hardware import choose_device
     from openvocab.inference.torch_engine import TorchEngine, describe

@@ -109,7 +109,7 @@ class Predictor:
     def _finish(self, candidates: Candidates, index: int, letterbox: Letterbox) -> Found:
         engine, info = self.engine, self.engine.info
         candidates = candidates.take((candidates.images == index) & (candidates.labels >= 0))
-        best = select(candidates, None if info.has_nms else engine.suppress, info.settings.nms_iou, self.max_detections)
+        best = select(candidates, engine.suppress, info.settings.nms_iou, self.max_detections)
         boxes, masks = letterbox.to_original(engine.to_numpy(best.boxes)), None
         if info.masks:
             parts = engine.to_numpy(best.coefficients), engine.to_numpy(best.prototypes[index])

@@ -70,4 +70,4 @@ class TorchEngine(Engine):
         return tensor.pin_memory().to(self.device, non_blocking=True) if self.device.type == "cuda" else tensor
 
     def to_numpy(self, array: Tensor) -> np.ndarray:
-        return array.cpu().numpy()
+        return (array.float() if array.is_floating_point() else array).cpu().numpy()

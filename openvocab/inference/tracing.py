@@ -106,9 +106,9 @@ def trace_detector(
 
 
 def suppress_in_graph(candidates: Candidates, classes: Tensor | None, iou: float, size: int) -> Candidates:
-    """NMS for each image and class, in one call. classes: each prompt's, if some prompts are synonyms."""
+    """NMS for each image and class, in one call. classes: each prompt's, if the vocabulary is baked in."""
     labels = candidates.labels if classes is None else classes[candidates.labels]
-    _, groups = (candidates.images * 2**20 + labels).unique(return_inverse=True)
+    groups = candidates.images * (torch.cat([labels, torch.zeros(1, dtype=torch.long)]).max() + 1) + labels
     # Each group is moved to its own square of a grid; in one row, float32 would round the far boxes.
     shifts = torch.stack([groups % _GROUPS_A_ROW, groups // _GROUPS_A_ROW], 1).repeat(1, 2).float() * (3 * size)
     return candidates.take(torchvision.ops.nms(candidates.boxes + shifts, candidates.scores, iou))

@@ -28,29 +28,43 @@ class FoldedDetector(nn.Module):
         raise NotImplementedError
 
     def set_precision(self, dtype: torch.dtype) -> None:
-        """Run the heavy layers in `dtype`. `fold` takes, and `forward` gives, float32 still."""
+        """Run the heavy layers in `dtype`. Embeddings, scores and boxes stay in float32."""
         raise NotImplementedError
 
 
 class OpenVocabularyDetector(BaseModel):
     """text_encoder: its config.
     learned: the prompts that have a learned part, besides their text embedding.
-    extension_width: the features of the heads that fine-tuning added for those prompts.
+    extensions: the width of each small head that fine-tuning added for those prompts. The model keeps these heads in
+        a list named `extensions`.
+    masks: whether it predicts masks.
     settings: the fields of `Settings`.
     """
 
     scope = "mmengine"  # the OpenMMLab registry that the config's parts are looked up in
     sums_over_batch = False  # whether the loss grows with the batch, or is its mean
-    predicts_masks = False
+    mask_modules: tuple[str, ...] = ()  # texts in the names of what `masks` adds
+    finetuning_lr = 5e-4
 
     def __init__(
-        self, text_encoder: dict[str, Any], learned: Sequence[str] = (), extension_width: int = 0, **settings: Any
+        self,
+        text_encoder: dict[str, Any],
+        learned: Sequence[str] = (),
+        extensions: Sequence[int] = (),
+        masks: bool = False,
+        **settings: Any,
     ) -> None:
         super().__init__()
         self.settings = Settings(**settings)
         self.text_encoder: TextEncoder = MODELS.build(text_encoder)
-        self.learned = LearnedPrompts(learned, self.text_encoder.dim, extension_width)
+        self.learned = LearnedPrompts(learned, self.text_encoder.dim, sum(extensions))
+        self.predicts_masks = masks
         self._frozen_modules: list[nn.Module] = []
+
+    @property
+    def trains_masks(self) -> bool:
+        trained = (name for name, parameter in self.named_parameters() if parameter.requires_grad)
+        return any(text in name for name in trained for text in self.mask_modules)
 
     def loss(self, batch: Batch) -> dict[str, Tensor]:
         raise NotImplementedError
@@ -75,13 +89,13 @@ class OpenVocabularyDetector(BaseModel):
         """A state from another configuration, with what carries over exactly brought to this model's shapes."""
         return self.learned.adapt_state(state, "learned.")
 
-    def train_only(self, prefixes: Sequence[str]) -> None:
-        """Freeze every parameter and BatchNorm statistic whose name starts with none of `prefixes`."""
+    def train_only(self, texts: Sequence[str]) -> None:
+        """Freeze every parameter and BatchNorm statistic whose name contains none of `texts`."""
         names = [name for name, _ in self.named_parameters()]
-        if unknown := [prefix for prefix in prefixes if not any(name.startswith(prefix) for name in names)]:
-            raise UserError(f"`trainable` names {unknown[0]!r}, and no parameter of the model starts with that.")
+        if unknown := [text for text in texts if not any(text in name for name in names)]:
+            raise UserError(f"`trainable` names {unknown[0]!r}, and no parameter of the model has that in its name.")
         for name, parameter in self.named_parameters():
-            parameter.requires_grad_(parameter.requires_grad and name.startswith(tuple(prefixes)))
+            parameter.requires_grad_(parameter.requires_grad and any(text in name for text in texts))
         self._frozen_modules = [
             module
             for module in self.modules()

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
 from mmengine.model import BaseModel
 from mmengine.registry import MODELS, TASK_UTILS, DefaultScope, Registry
 from torch import Tensor
@@ -15,11 +16,16 @@ from openvocab.plugins import register_parts
 _UNSTORED_KEYS = ("_scope_", "init_cfg")
 
 
-def build_detector(config: Mapping[str, Any]) -> OpenVocabularyDetector:
+def detector_class(config: Mapping[str, Any]) -> type[OpenVocabularyDetector]:
     register_parts()
     kind = _registered(config.get("type"))
     if not (isinstance(kind, type) and issubclass(kind, OpenVocabularyDetector)):
         raise UserError(f"{config.get('type')!r} is not a detector that an installed package registers.")
+    return kind
+
+
+def build_detector(config: Mapping[str, Any]) -> OpenVocabularyDetector:
+    kind = detector_class(config)
     with DefaultScope.overwrite_default_scope(kind.scope):
         try:
             return kind(**{key: value for key, value in config.items() if key != "type"})
@@ -66,6 +72,15 @@ def _registered(name: object) -> Any:
             return registry.module_dict[name]
         registries += registry.children.values()
     return None
+
+
+def join_attention_inputs(state: dict[str, Tensor]) -> dict[str, Tensor]:
+    """From the three projections that transformers keeps to the one that `nn.MultiheadAttention` has."""
+    state = dict(state)
+    for key in [key for key in state if ".q_proj." in key]:
+        parts = [state.pop(key.replace("q_proj", f"{part}_proj")) for part in "qkv"]
+        state[key.replace("q_proj.", "in_proj_")] = torch.cat(parts)
+    return state
 
 
 def load_state(

@@ -17,6 +17,8 @@ def load_model(model: PathLike) -> SavedModel:
     if named := named_model(model):
         return replace(named.load(), source=str(model))
     path = Path(model)
+    if path.suffix.lower() in (".onnx", ".xml"):
+        raise UserError(f"{path} is an export, and this needs the model that it was made from.")
     if path.is_dir():
         raise UserError(f"{path} is a folder. Name the model file in it, such as model.safetensors.")
     with path.open("rb") as file:

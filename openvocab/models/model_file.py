@@ -38,7 +38,7 @@ class SavedModel:
     source: str = "The model"
 
     @classmethod
-    def described(cls, description: Any, state: dict[str, Tensor], source: Path) -> "SavedModel":
+    def described(cls, description: Any, state: dict[str, Tensor], source: object) -> "SavedModel":
         """description: as `description` gives it, from a file that may be hostile."""
         try:
             check_format_version(source, description["format_version"], FORMAT_VERSION)

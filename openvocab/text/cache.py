@@ -5,6 +5,7 @@ import sqlite3
 from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
+from zlib import crc32
 
 import numpy as np
 
@@ -27,7 +28,7 @@ class EmbeddingCache:
     """One SQLite file for each encoder identity. A cache that can't be used costs time, and nothing else."""
 
     def __init__(self, identity: str) -> None:
-        self.path: Path = cache_path("text", f"{digest(identity)}.sqlite")  # an export may give any text
+        self.path: Path = cache_path("embeddings", f"{digest(identity)}.sqlite")  # an export may give any text
 
     def embed(self, prompts: Sequence[str], encode: Callable[[list[str]], np.ndarray]) -> np.ndarray:
         """(prompts, D) float32. `encode` is called only for prompts that are not stored."""
@@ -36,19 +37,20 @@ class EmbeddingCache:
         for start in range(0, len(distinct), _PROMPTS_A_QUERY):
             part = distinct[start : start + _PROMPTS_A_QUERY]
             marks = ",".join("?" * len(part))
-            found.update(self._execute(f"SELECT prompt, embedding FROM embeddings WHERE prompt IN ({marks})", [part]))
+            stored = self._execute(f"SELECT * FROM embeddings WHERE prompt IN ({marks})", [part])
+            found.update((prompt, row) for prompt, row, crc in stored if isinstance(row, bytes) and crc32(row) == crc)
             if missing := [prompt for prompt in part if prompt not in found]:
-                rows = [(prompt, row.tobytes()) for prompt, row in zip(missing, encode(missing), strict=True)]
-                self._execute("INSERT OR IGNORE INTO embeddings VALUES (?, ?)", rows)
-                found.update(rows)
+                found.update(zip(missing, map(np.ndarray.tobytes, encode(missing)), strict=True))
+                rows = [(prompt, found[prompt], crc32(found[prompt])) for prompt in missing]
+                self._execute("INSERT OR REPLACE INTO embeddings VALUES (?, ?, ?)", rows)
         joined = bytearray().join(found[prompt] for prompt in prompts)
         return np.frombuffer(joined, np.float32).reshape(len(prompts), -1)
 
-    def _execute(self, statement: str, arguments: Sequence[Sequence[object]]) -> list[tuple[str, bytes]]:
+    def _execute(self, statement: str, arguments: Sequence[Sequence[object]]) -> list[tuple[str, bytes, int]]:
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
             with closing(sqlite3.connect(self.path, timeout=60)) as database, database:
-                database.execute("CREATE TABLE IF NOT EXISTS embeddings (prompt TEXT PRIMARY KEY, embedding BLOB)")
+                database.execute("CREATE TABLE IF NOT EXISTS embeddings (prompt TEXT PRIMARY KEY, embedding, crc)")
                 return [row for values in arguments for row in database.execute(statement, values)]
         except (OSError, sqlite3.OperationalError) as error:
             logger.warning("Going on without the embedding cache %s: %s", self.path, error)

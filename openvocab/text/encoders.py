@@ -86,8 +86,8 @@ class TextEncoder(nn.Module):
     def embed(self, prompts: Sequence[str]) -> np.ndarray:
         """(prompts, D) float32, without gradients."""
         if not self.frozen:
-            return self._encode_in_batches(list(prompts))
-        return EmbeddingCache(self.identity).embed(prompts, self._encode_in_batches)
+            return self.encode(list(prompts))
+        return EmbeddingCache(self.identity).embed(prompts, self.encode)
 
     def prepare_training(self, prompts: Sequence[str], device: torch.device) -> None:
         """Fix the list that `forward`'s ids index. A frozen encoder does all its work here."""
@@ -101,7 +101,7 @@ class TextEncoder(nn.Module):
         cache = EmbeddingCache(self.identity)
         for start in tqdm(starts, "Embedding prompts", disable=len(starts) == 1):
             part = slice(start, start + _PROMPTS_IN_MEMORY)
-            table[part] = cache.embed(prompts[part], lambda missing: self._encode_in_batches(missing, device))
+            table[part] = cache.embed(prompts[part], lambda missing: self.encode(missing, device))
         self._training_prompts.value, self._named_tower.value = table, None
 
     def forward(self, prompt_ids: Tensor) -> Tensor:
@@ -128,7 +128,8 @@ class TextEncoder(nn.Module):
         return self.encode_tokens(tokens.to(next(tower.parameters()).device))
 
     @torch.no_grad()
-    def _encode_in_batches(self, prompts: list[str], device: torch.device | None = None) -> np.ndarray:
+    def encode(self, prompts: list[str], device: torch.device | None = None) -> np.ndarray:
+        """As `embed`, without the cache."""
         tower = self.loaded_tower().to(device)
         was_training = tower.training
         tower.eval()
@@ -162,7 +163,7 @@ class NoTextEncoder(TextEncoder):
     def __init__(self, dim: int = 512) -> None:
         super().__init__(["no text", str(dim)], dim, True, [])
 
-    def _encode_in_batches(self, prompts: list[str], device: torch.device | None = None) -> np.ndarray:
+    def encode(self, prompts: list[str], device: torch.device | None = None) -> np.ndarray:
         return np.zeros((len(prompts), self.dim), np.float32)
 
 

@@ -26,7 +26,8 @@ def noun_phrases(caption: str) -> list[Phrase]:
     tags = tag(" ".join(word[0].lower() for word in words), tokenize=False) if words else []
     # One letter a word, so that a pattern can find the phrases.
     letters = "".join(_letter(word, part) for word, part in tags)
-    spans = [(words[run.start()].start(), words[run.end() - 1].end()) for run in re.finditer("a*n+", letters)]
+    letters = re.sub("(da*n+)s", r"\1-", letters)  # in "a man rides", the last word is a verb
+    spans = [(words[run.start()].start(), words[run.end() - 1].end()) for run in re.finditer("a*(n*s|n+)", letters)]
     phrases = (Phrase(" ".join(caption[start:end].lower().split()), start, end) for start, end in spans)
     return [phrase for phrase in phrases if phrase.text.split()[-1] not in _NO_OBJECTS]
 
@@ -34,4 +35,6 @@ def noun_phrases(caption: str) -> list[Phrase]:
 def _letter(word: str, part: str) -> str:
     if not word[0].isalpha():
         return "-"
+    if word in ("a", "an") or part in ("NNS", "NNPS"):
+        return "s" if part.startswith("NN") else "d"
     return "n" if part.startswith("NN") else "a" if part.startswith("JJ") else "-"

@@ -1,0 +1,79 @@
+"""Mosaic samples a second on one core, beside Ultralytics' and MMYOLO's loaders, on a COCO-format dataset."""
+
+import argparse
+import tempfile
+from pathlib import Path
+
+import cv2
+import numpy as np
+import torch
+from mmengine.config import Config
+from mmengine.registry import init_default_scope
+from mmyolo.registry import DATASETS
+
+from benchmarks.rivals import import_ultralytics
+from benchmarks.timing import describe_machine, median_times, report
+from openvocab.data.batch import collate
+from openvocab.data.dataset import open_dataset
+from openvocab.data.order import Draw
+from openvocab.data.samples import Augmentation, TrainingSamples, usable_regions
+
+SAMPLES = 135  # about a window, so that every round decodes one
+
+
+def ours(dataset, window):
+    samples = TrainingSamples([dataset], 640, Augmentation(window=window))
+    return lambda at: len(collate([samples[Draw(0, at // len(dataset), at % len(dataset), 9)]], 80).boxes)
+
+
+def ultralytics(dataset, folder):
+    library, table, usable = import_ultralytics(), dataset.table, usable_regions(dataset.table)
+    for name in ("images", "labels"):
+        (folder / name).mkdir()
+    for row in range(len(table)):
+        (folder / f"images/{row}.jpg").symlink_to(dataset.path(row).absolute())
+        span = np.arange(len(usable))[table.region_slice(row)]
+        boxes = table.boxes[span[usable[span]]] / (dataset.size(row) * 2)
+        rows = np.column_stack([table.labels[span[usable[span]]], boxes[:, :2] + boxes[:, 2:] / 2, boxes[:, 2:]])
+        np.savetxt(folder / f"labels/{row}.txt", rows, "%g")
+    data = {"names": dict(enumerate(table.names)), "channels": 3}
+    peer = library.data.build_yolo_dataset(library.cfg.get_cfg(), folder / "images", 16, data)
+    return lambda at: len(peer[at % len(table)]["cls"])
+
+
+def mmyolo(dataset):
+    """Without `Albu`, which no longer installs."""
+    config = Config.fromfile(
+        Path(__import__("mmyolo").__path__[0], ".mim/configs/yolov8/yolov8_s_syncbn_fast_8xb16-500e_coco.py")
+    )
+    init_default_scope("mmyolo")
+    own = config.train_dataloader.dataset
+    own.update(data_root="", ann_file=dataset.table.source, data_prefix={"img": str(dataset.image_root)})
+    own.update(
+        metainfo={"classes": dataset.table.names}, pipeline=[step for step in own.pipeline if "Albu" not in step.type]
+    )
+    peer = DATASETS.build(own)
+    return lambda at: len(peer[at % len(peer)]["data_samples"].gt_instances)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("annotations")
+    parser.add_argument("images")
+    options = parser.parse_args()
+    describe_machine()
+    dataset = open_dataset(options.annotations, options.images)
+    with tempfile.TemporaryDirectory() as root:
+        loaders = {"ours": ours(dataset, 128), "independent tiles": ours(dataset, None)}
+        loaders |= {"Ultralytics": ultralytics(dataset, Path(root)), "MMYOLO": mmyolo(dataset)}
+        boxes = {name: [] for name in loaders}
+
+        def load_more(name):
+            cv2.setNumThreads(0)
+            torch.set_num_threads(1)
+            boxes[name] += [loaders[name](at) for at in range(len(boxes[name]), len(boxes[name]) + SAMPLES)]
+
+        times = median_times({name: lambda name=name: load_more(name) for name in loaders}, rounds=8, warm_up=1)
+    for name, target in (("Ultralytics", 2), ("MMYOLO", 4), ("independent tiles", None)):
+        report(f"A sample, against {name}", times["ours"] / SAMPLES, times[name] / SAMPLES, target)
+    print("Boxes a sample:", {name: round(np.mean(counts).item(), 1) for name, counts in boxes.items()})

@@ -1,0 +1,2 @@
+_base_ = "v1_m.py"
+model = dict(backbone=dict(deepen_factor=1.0, widen_factor=1.0, last_stage_out_channels=512))

@@ -1,0 +1,2 @@
+_base_ = "v1_s.py"
+model = dict(backbone=dict(widen_factor=0.25))

@@ -1,0 +1,2 @@
+_base_ = "v1_l.py"
+model = dict(backbone=dict(widen_factor=1.25))

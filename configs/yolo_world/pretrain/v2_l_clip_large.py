@@ -1,0 +1,2 @@
+_base_ = "v2_l.py"
+model = dict(text_encoder=dict(name="ViT-L-14-quickgelu", dim=768))

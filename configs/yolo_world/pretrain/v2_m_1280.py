@@ -1,0 +1,4 @@
+_base_ = "v2_s_1280.py"
+load_from = "yolo-world-v2-m"
+model = dict(backbone=dict(deepen_factor=0.67, widen_factor=0.75, last_stage_out_channels=768))
+train_dataloader = dict(augmentation=dict(scale=0.9))

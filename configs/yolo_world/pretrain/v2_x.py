@@ -1,0 +1,2 @@
+_base_ = "v2_l.py"
+model = dict(backbone=dict(widen_factor=1.25))

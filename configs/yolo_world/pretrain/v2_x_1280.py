@@ -1,0 +1,4 @@
+_base_ = "v2_s_1280.py"
+load_from = "yolo-world-v2-x"
+model = dict(backbone=dict(deepen_factor=1.0, widen_factor=1.25, last_stage_out_channels=512))
+train_dataloader = dict(augmentation=dict(scale=0.9))

@@ -1,0 +1,95 @@
+"""CLIP's image encoder at any input size, with a feature for each patch (Eq. 2)."""
+
+from typing import Any, NamedTuple
+
+import torch
+from open_clip import OPENAI_DATASET_MEAN, OPENAI_DATASET_STD
+from open_clip.modified_resnet import ModifiedResNet
+from open_clip.transformer import VisionTransformer
+from torch import Tensor, nn
+from torch.nn import functional
+
+from openvocab.errors import UserError
+
+
+class ClipFeatures(NamedTuple):
+    """dense: (B, D, h, w) of patches that attended only to themselves. whole: (B, D) of the picture.
+    trunk: (B, C, h, w) before a ResNet's attention pool; None for a ViT.
+    """
+
+    dense: Tensor
+    whole: Tensor
+    trunk: Tensor | None
+
+
+def resized_positions(table: Tensor, height: int, width: int) -> Tensor:
+    """The class token's embedding and a square grid of them, as (1 + height · width, C)."""
+    side = round(int(table.shape[0] - 1) ** 0.5)
+    grid = table[1:].transpose(0, 1).reshape(1, -1, side, side)
+    grid = functional.interpolate(grid, (height, width), mode="bicubic")
+    return torch.cat([table[:1], grid[0].flatten(1).transpose(0, 1)])
+
+
+class DenseClip(nn.Module):
+    """visual: open_clip's image tower. positions: whether a ResNet's patches get their positional embedding."""
+
+    def __init__(self, visual: Any, positions: bool = False) -> None:
+        super().__init__()
+        if not isinstance(visual, ModifiedResNet | VisionTransformer):
+            raise UserError("Dense CLIP needs one of open_clip's own ResNet or ViT image towers.")
+        self.visual, self.positions = visual.eval().requires_grad_(False), positions
+        self.mean: Tensor
+        self.deviation: Tensor
+        self.register_buffer("mean", torch.tensor(OPENAI_DATASET_MEAN)[:, None, None])
+        self.register_buffer("deviation", torch.tensor(OPENAI_DATASET_STD)[:, None, None])
+
+    def forward(self, images: Tensor) -> ClipFeatures:
+        """images: (B, 3, H, W) RGB in [0, 1]."""
+        images = (images - self.mean) / self.deviation
+        return self._resnet(images) if isinstance(self.visual, ModifiedResNet) else self._vit(images)
+
+    def _resnet(self, images: Tensor) -> ClipFeatures:
+        net, pool = self.visual, self.visual.attnpool
+        trunk = net.layer4(net.layer3(net.layer2(net.layer1(net.stem(images)))))
+        patches = trunk.flatten(2).transpose(1, 2)
+        positions = resized_positions(pool.positional_embedding, *trunk.shape[2:])
+        # Under a diagonal mask the attention weights are 1, which leaves the value and output projections.
+        dense = pool.c_proj(pool.v_proj(patches + positions[1:] if self.positions else patches))
+        return ClipFeatures(_as_map(dense, trunk), self.attention_pool(patches, positions), trunk)
+
+    def attention_pool(self, patches: Tensor, positions: Tensor) -> Tensor:
+        """A ResNet's real pooling layer, from (N, patches, C) to (N, D).
+
+        It has one query, so the key and value projections are applied to that and to the pooled token alone.
+        """
+        pool, width = self.visual.attnpool, int(patches.shape[2])
+        tokens = torch.cat([patches.mean(1, keepdim=True), patches], 1) + positions
+        keys, values = (each.weight.view(pool.num_heads, -1, width) for each in (pool.k_proj, pool.v_proj))
+        query = pool.q_proj(tokens[:, 0]).view(-1, pool.num_heads, width // pool.num_heads).transpose(0, 1)
+        weights = ((query @ keys).transpose(0, 1) @ tokens.transpose(1, 2) * (width // pool.num_heads) ** -0.5).softmax(
+            2
+        )
+        pooled = (weights @ tokens).transpose(0, 1) @ values.transpose(1, 2)
+        return pool.c_proj(pooled.transpose(0, 1).flatten(1) + pool.v_proj.bias)
+
+    def _vit(self, images: Tensor) -> ClipFeatures:
+        net = self.visual
+        *blocks, last = net.transformer.resblocks
+        grid = net.conv1(images)
+        tokens = torch.cat([net.class_embedding.expand(grid.shape[0], 1, -1), grid.flatten(2).transpose(1, 2)], 1)
+        tokens = net.ln_pre(tokens + resized_positions(net.positional_embedding, *grid.shape[2:]))
+        for block in blocks:
+            tokens = block(tokens)
+        normed, attention = last.ln_1(tokens), last.attn
+        values = functional.linear(
+            normed[:, 1:], attention.in_proj_weight.chunk(3)[2], attention.in_proj_bias.chunk(3)[2]
+        )
+        tokens = tokens + last.ls_1(
+            torch.cat([last.attention(normed[:, :1], normed, normed), attention.out_proj(values)], 1)
+        )
+        features = net.ln_post(tokens + last.ls_2(last.mlp(last.ln_2(tokens)))) @ net.proj
+        return ClipFeatures(_as_map(features[:, 1:], grid), features[:, 0], None)
+
+
+def _as_map(patches: Tensor, like: Tensor) -> Tensor:
+    return patches.transpose(1, 2).reshape(like.shape[0], -1, like.shape[2], like.shape[3])

@@ -1,0 +1,177 @@
+"""Class-agnostic proposals (section 3.2), from MMDetection's Deformable DETR or from the public DETR."""
+
+import re
+from collections.abc import Sequence
+from contextlib import ExitStack
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import safetensors.torch
+import torch
+from huggingface_hub import hf_hub_download
+from mmengine.config import ConfigDict
+from mmengine.registry import MODELS
+from torch import Tensor, nn
+
+from edadet.backbone import TimmStages
+from openvocab import compat  # noqa: F401
+from openvocab.models.building import join_attention_inputs
+from openvocab.text.towers import fetching
+
+# isort: split
+from mmdet.models.detectors import DETR, DeformableDETR
+
+_MEAN, _DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+
+
+class Proposals(NamedTuple):
+    """Q for each of B pictures.
+
+    objectness: (B, Q) logits. boxes: (B, Q, 4) centre and size, as fractions of the picture.
+    auxiliary: the objectness and boxes of the earlier layers, for the loss.
+    queries: (B, Q, C) the last decoder layer's output.
+    stages: the backbone's maps conv2_x to conv5_x.
+    layer_inputs: the query and the other arguments of each decoder layer, from which a branch can go its own way.
+    """
+
+    objectness: Tensor
+    boxes: Tensor
+    auxiliary: list[tuple[Tensor, Tensor]]
+    queries: Tensor
+    stages: Sequence[Tensor]
+    layer_inputs: list[tuple[Tensor, dict[str, Any]]]
+
+
+class Proposer(nn.Module):
+    """backbone: gives the four stages. detr: MMDetection's detector, without a backbone of its own."""
+
+    def __init__(self, backbone: nn.Module, detr: Any, stages_used: int) -> None:
+        super().__init__()
+        self.backbone, self.detr, self.stages_used = backbone, detr, stages_used
+        self.channels, self.width = backbone.channels, detr.embed_dims
+        self.mean: Tensor
+        self.deviation: Tensor
+        self.register_buffer("mean", torch.tensor(_MEAN)[:, None, None], persistent=False)
+        self.register_buffer("deviation", torch.tensor(_DEVIATION)[:, None, None], persistent=False)
+
+    def objectness(self, logits: Tensor) -> Tensor:
+        return logits[..., 0]
+
+    def forward(self, images: Tensor) -> Proposals:
+        """images: (B, 3, H, W) RGB in [0, 1]."""
+        detr, stages, calls = self.detr, self.backbone((images - self.mean) / self.deviation), []
+        maps = [x.contiguous() for x in detr.neck(stages[-self.stages_used :])]
+        # The padding is part of the picture, so nothing is masked.
+        whole = [SimpleNamespace(batch_input_shape=images.shape[2:], img_shape=images.shape[2:])]
+        with ExitStack() as hooks:
+            for layer in detr.decoder.layers:
+                hook = layer.register_forward_pre_hook(lambda _, *call: calls.append(call), with_kwargs=True)
+                hooks.enter_context(hook)
+            decoded = detr.forward_transformer(maps, whole)
+        logits, boxes = detr.bbox_head(*(decoded[key] for key in ("hidden_states", "references") if key in decoded))
+        layers = list(zip(self.objectness(logits.float()), boxes.float(), strict=True))
+        if decoded.get("enc_outputs_class") is not None:
+            layers.insert(
+                0, (self.objectness(decoded["enc_outputs_class"].float()), decoded["enc_outputs_coord"].float())
+            )
+        inputs = [(positional[0], named) for positional, named in calls]
+        return Proposals(*layers[-1], layers[:-1], decoded["hidden_states"][-1], stages, inputs)
+
+
+def _coder(layers: int, width: int, hidden: int, dropout: float, **attentions: dict[str, Any]) -> dict[str, Any]:
+    shared = {"embed_dims": width, "num_heads": width // 32, "dropout": dropout, "batch_first": True}
+    feed_forward = {"embed_dims": width, "feedforward_channels": hidden, "ffn_drop": dropout}
+    layer = {f"{name}_attn_cfg": shared | own for name, own in attentions.items()} | {"ffn_cfg": feed_forward}
+    return {"num_layers": layers, "layer_cfg": layer}
+
+
+@MODELS.register_module()
+class DeformableProposer(Proposer):
+    """Two-stage Deformable DETR with iterative box refinement, and one class.
+
+    backbone: the config of a module with `channels` that gives four stages.
+    """
+
+    def __init__(
+        self,
+        backbone: dict[str, Any],
+        queries: int = 300,
+        width: int = 256,
+        hidden: int = 1024,
+        encoder_layers: int = 6,
+        decoder_layers: int = 6,
+        dropout: float = 0.1,
+    ) -> None:
+        stages = MODELS.build(backbone)
+        neck = {"in_channels": stages.channels[1:], "out_channels": width, "kernel_size": 1, "num_outs": 4}
+        head = {"num_classes": 1, "embed_dims": width, "loss_cls": {"type": "FocalLoss", "use_sigmoid": True}}
+        parts = ConfigDict(
+            backbone={"type": nn.Identity},
+            neck={"type": "ChannelMapper", "act_cfg": None, "norm_cfg": {"type": "GN", "num_groups": 32}} | neck,
+            encoder=_coder(encoder_layers, width, hidden, dropout, self={}),
+            decoder=_coder(decoder_layers, width, hidden, dropout, self={}, cross={}) | {"post_norm_cfg": None},
+            positional_encoding={"num_feats": width // 2, "normalize": True, "offset": -0.5},
+            bbox_head={"type": "DeformableDETRHead"} | head,
+        )
+        detr = DeformableDETR(**parts, num_queries=queries, with_box_refine=True, as_two_stage=True)
+        detr.pos_trans_fc = nn.Linear(512, 2 * width)  # MMDetection's fits only a width of 256
+        super().__init__(stages, detr, stages_used=3)
+
+    def init_weights(self) -> None:
+        self.backbone.init_weights()
+        self.detr.init_weights()
+
+
+_PUBLIC_NAMES = {
+    r"^model\.backbone\.conv_encoder\.model": "backbone.body",
+    r"^model\.input_projection": "detr.neck.convs.0.conv",
+    r"^model\.query_position_embeddings": "detr.query_embedding",
+    r"^model\.decoder\.layernorm": "detr.decoder.post_norm",
+    r"^model\.": "detr.",
+    r"^class_labels_classifier": "detr.bbox_head.fc_cls",
+    r"^bbox_predictor\.layers\.0": "detr.bbox_head.reg_ffn.layers.0.0",
+    r"^bbox_predictor\.layers\.1": "detr.bbox_head.reg_ffn.layers.1",
+    r"^bbox_predictor\.layers\.2": "detr.bbox_head.fc_reg",
+    r"self_attn_layer_norm": "norms.0",
+    r"encoder_attn_layer_norm": "norms.1",
+    r"(encoder\.layers\.\d)\.final_layer_norm": r"\1.norms.1",
+    r"final_layer_norm": "norms.2",
+    r"self_attn\.": "self_attn.attn.",
+    r"encoder_attn\.": "cross_attn.attn.",
+    r"\.fc1": ".ffn.layers.0.0",
+    r"\.fc2": ".ffn.layers.1",
+}
+
+
+@MODELS.register_module()
+class PublicDetrProposer(Proposer):
+    """`facebook/detr-resnet-50`, which was trained on COCO's 80 classes. Only its "no object" output is used."""
+
+    def __init__(self) -> None:
+        neck = {"in_channels": [2048], "out_channels": 256, "kernel_size": 1, "act_cfg": None, "num_outs": 1}
+        parts = ConfigDict(
+            backbone={"type": nn.Identity},
+            neck={"type": "ChannelMapper"} | neck,
+            encoder=_coder(6, 256, 2048, 0.1, self={}),
+            decoder=_coder(6, 256, 2048, 0.1, self={}, cross={}),
+            positional_encoding={"num_feats": 128, "normalize": True},
+            bbox_head={"type": "DETRHead", "num_classes": 91},
+        )
+        super().__init__(TimmStages("resnet50"), DETR(**parts, num_queries=100), stages_used=1)
+
+    def objectness(self, logits: Tensor) -> Tensor:
+        return logits[..., :-1].logsumexp(-1) - logits[..., -1]
+
+    def init_weights(self) -> None:
+        self.load_state_dict(public_detr_state())
+
+
+def public_detr_state() -> dict[str, Tensor]:
+    with fetching("facebook/detr-resnet-50 from the Hugging Face hub"):
+        published = safetensors.torch.load_file(hf_hub_download("facebook/detr-resnet-50", "model.safetensors"))
+    state = {}
+    for key, value in published.items():
+        for theirs, ours in _PUBLIC_NAMES.items():
+            key = re.sub(theirs, ours, key)
+        state[key] = value
+    return {key: value for key, value in join_attention_inputs(state).items() if "num_batches" not in key}

@@ -1,0 +1,1 @@
+"""Fine-tuning on a user's dataset or on a few example boxes, and its report."""

@@ -1,0 +1,1 @@
+"""Pseudo-labelling of image-text data (YOLO-World, section 3.4)."""

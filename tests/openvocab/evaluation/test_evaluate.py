@@ -1,0 +1,49 @@
+import json
+import random
+import shutil
+
+import pytest
+
+from openvocab import Detector
+from tests import datasets
+from tests.oracles import NAMES, coco_evaluation
+
+
+@pytest.fixture
+def content(tmp_path, model_file):
+    """Annotated with every second of the model's own best detections, so that its AP is far from 0 and 1."""
+    content = datasets.detection(tmp_path / "images", ["cat", "dog", "red bus"])
+    detector = Detector(model_file, square=True, engine="torch", precision="fp32", score_thr=0.01, max_detections=12)
+    content["annotations"] = []
+    for image in content["images"]:
+        found = detector(tmp_path / "images" / image["file_name"])[::2]
+        for (x1, y1, x2, y2), label in zip(found.xyxy.round().tolist(), found.class_id.tolist(), strict=True):
+            content["annotations"].append(
+                {"id": len(content["annotations"]) + 1, "image_id": image["id"], "category_id": 3 * label + 2}
+                | {"bbox": [x1, y1, x2 - x1, y2 - y1], "area": (x2 - x1) * (y2 - y1), "iscrowd": 0}
+            )
+    return content
+
+
+def test_every_format_and_order_gives_the_metrics_of_pycocotools(tmp_path, content, model_file, cli):
+    def metrics(data, *options):
+        status, output, errors = cli("evaluate", model_file, data, *options)
+        assert status == 0, errors
+        return json.loads(output)
+
+    path = datasets.write_json(tmp_path / "a.json", content)
+    expected = metrics(path, "--results", tmp_path / "results.json")
+    official = coco_evaluation(path, json.loads((tmp_path / "results.json").read_text())).stats
+    assert expected == pytest.approx(dict(zip(NAMES, official, strict=False)), abs=1e-6)
+    assert 0.1 < expected["AP"] < 0.9
+
+    random.Random(1).shuffle(content["categories"])
+    assert metrics(datasets.write_json(tmp_path / "b.json", content)) == expected
+    for write in (datasets.as_voc, datasets.as_yolo):
+        assert metrics(write(content, tmp_path / "images", tmp_path / write.__name__)) == pytest.approx(expected)
+
+
+def test_an_unreadable_image_is_an_error(tmp_path, shapes, model_file, refused):
+    shutil.copytree(shapes, tmp_path / "shapes")
+    (tmp_path / "shapes/val/00003.png").write_bytes(b"junk")
+    assert "00003.png is damaged" in refused("evaluate", model_file, tmp_path / "shapes")
