@@ -61,6 +61,7 @@ setup(
         "jinja2",
         "numpy>=2",
         "rich",
+        "scipy",
         "textblob",
         "tqdm",
     ],

@@ -3,23 +3,23 @@
 from typing import Any, NamedTuple
 
 import torch
+from mmengine.registry import MODELS
 from open_clip import OPENAI_DATASET_MEAN, OPENAI_DATASET_STD
 from open_clip.modified_resnet import ModifiedResNet
 from open_clip.transformer import VisionTransformer
 from torch import Tensor, nn
 from torch.nn import functional
 
+from edadet.classifier import unit
 from openvocab.errors import UserError
+from openvocab.text.towers import load_clip
 
 
 class ClipFeatures(NamedTuple):
-    """dense: (B, D, h, w) of patches that attended only to themselves. whole: (B, D) of the picture.
-    trunk: (B, C, h, w) before a ResNet's attention pool; None for a ViT.
-    """
+    """Unit vectors. dense: (B, D, h, w) of patches that attended only to themselves. whole: (B, D) of the picture."""
 
     dense: Tensor
     whole: Tensor
-    trunk: Tensor | None
 
 
 def resized_positions(table: Tensor, height: int, width: int) -> Tensor:
@@ -31,13 +31,15 @@ def resized_positions(table: Tensor, height: int, width: int) -> Tensor:
 
 
 class DenseClip(nn.Module):
-    """visual: open_clip's image tower. positions: whether a ResNet's patches get their positional embedding."""
+    """visual: open_clip's image tower. positions: whether a ResNet's patches get their positional embedding.
+    zoom: images are resized by this first.
+    """
 
-    def __init__(self, visual: Any, positions: bool = False) -> None:
+    def __init__(self, visual: Any, positions: bool = False, zoom: float = 1.0) -> None:
         super().__init__()
         if not isinstance(visual, ModifiedResNet | VisionTransformer):
             raise UserError("Dense CLIP needs one of open_clip's own ResNet or ViT image towers.")
-        self.visual, self.positions = visual.eval().requires_grad_(False), positions
+        self.visual, self.positions, self.zoom = visual.eval().requires_grad_(False), positions, zoom
         self.mean: Tensor
         self.deviation: Tensor
         self.register_buffer("mean", torch.tensor(OPENAI_DATASET_MEAN)[:, None, None])
@@ -45,17 +47,22 @@ class DenseClip(nn.Module):
 
     def forward(self, images: Tensor) -> ClipFeatures:
         """images: (B, 3, H, W) RGB in [0, 1]."""
-        images = (images - self.mean) / self.deviation
-        return self._resnet(images) if isinstance(self.visual, ModifiedResNet) else self._vit(images)
+        is_resnet = isinstance(self.visual, ModifiedResNet)
+        if self.zoom != 1:
+            step = 32 if is_resnet else self.visual.patch_size[0]
+            size = [max(1, round(int(side) * self.zoom / step)) * step for side in images.shape[2:]]
+            images = functional.interpolate(images, size, mode="bilinear")
+        images = ((images - self.mean) / self.deviation).to(self.visual.conv1.weight.dtype)
+        return ClipFeatures(*map(unit, self._resnet(images) if is_resnet else self._vit(images)))
 
-    def _resnet(self, images: Tensor) -> ClipFeatures:
+    def _resnet(self, images: Tensor) -> tuple[Tensor, Tensor]:
         net, pool = self.visual, self.visual.attnpool
         trunk = net.layer4(net.layer3(net.layer2(net.layer1(net.stem(images)))))
         patches = trunk.flatten(2).transpose(1, 2)
         positions = resized_positions(pool.positional_embedding, *trunk.shape[2:])
         # Under a diagonal mask the attention weights are 1, which leaves the value and output projections.
         dense = pool.c_proj(pool.v_proj(patches + positions[1:] if self.positions else patches))
-        return ClipFeatures(_as_map(dense, trunk), self.attention_pool(patches, positions), trunk)
+        return _as_map(dense, trunk), self.attention_pool(patches, positions)
 
     def attention_pool(self, patches: Tensor, positions: Tensor) -> Tensor:
         """A ResNet's real pooling layer, from (N, patches, C) to (N, D).
@@ -66,13 +73,11 @@ class DenseClip(nn.Module):
         tokens = torch.cat([patches.mean(1, keepdim=True), patches], 1) + positions
         keys, values = (each.weight.view(pool.num_heads, -1, width) for each in (pool.k_proj, pool.v_proj))
         query = pool.q_proj(tokens[:, 0]).view(-1, pool.num_heads, width // pool.num_heads).transpose(0, 1)
-        weights = ((query @ keys).transpose(0, 1) @ tokens.transpose(1, 2) * (width // pool.num_heads) ** -0.5).softmax(
-            2
-        )
-        pooled = (weights @ tokens).transpose(0, 1) @ values.transpose(1, 2)
+        logits = (query @ keys).transpose(0, 1) @ tokens.transpose(1, 2) * (width // pool.num_heads) ** -0.5
+        pooled = (logits.softmax(2) @ tokens).transpose(0, 1) @ values.transpose(1, 2)
         return pool.c_proj(pooled.transpose(0, 1).flatten(1) + pool.v_proj.bias)
 
-    def _vit(self, images: Tensor) -> ClipFeatures:
+    def _vit(self, images: Tensor) -> tuple[Tensor, Tensor]:
         net = self.visual
         *blocks, last = net.transformer.resblocks
         grid = net.conv1(images)
@@ -88,7 +93,15 @@ class DenseClip(nn.Module):
             torch.cat([last.attention(normed[:, :1], normed, normed), attention.out_proj(values)], 1)
         )
         features = net.ln_post(tokens + last.ls_2(last.mlp(last.ln_2(tokens)))) @ net.proj
-        return ClipFeatures(_as_map(features[:, 1:], grid), features[:, 0], None)
+        return _as_map(features[:, 1:], grid), features[:, 0]
+
+
+@MODELS.register_module()
+class OpenClipDense(DenseClip):
+    """name, pretrained: as for `ClipTextEncoder`."""
+
+    def __init__(self, name: str = "RN50-quickgelu", pretrained: str | None = "openai", **options: Any) -> None:
+        super().__init__(load_clip(name, pretrained).visual, **options)
 
 
 def _as_map(patches: Tensor, like: Tensor) -> Tensor:

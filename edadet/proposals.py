@@ -14,7 +14,9 @@ from mmengine.registry import MODELS
 from torch import Tensor, nn
 
 from edadet.backbone import TimmStages
+from edadet.set_loss import SetLoss, corners
 from openvocab import compat  # noqa: F401
+from openvocab.data.batch import Batch
 from openvocab.models.building import join_attention_inputs
 from openvocab.text.towers import fetching
 
@@ -28,7 +30,7 @@ class Proposals(NamedTuple):
     """Q for each of B pictures.
 
     objectness: (B, Q) logits. boxes: (B, Q, 4) centre and size, as fractions of the picture.
-    auxiliary: the objectness and boxes of the earlier layers, for the loss.
+    auxiliary: what else the loss needs, such as the objectness and boxes of the earlier layers.
     queries: (B, Q, C) the last decoder layer's output.
     stages: the backbone's maps conv2_x to conv5_x.
     layer_inputs: the query and the other arguments of each decoder layer, from which a branch can go its own way.
@@ -41,25 +43,57 @@ class Proposals(NamedTuple):
     stages: Sequence[Tensor]
     layer_inputs: list[tuple[Tensor, dict[str, Any]]]
 
+    def corners(self) -> Tensor:
+        """(B, Q, 4) xyxy, as fractions of the picture and within it."""
+        return corners(self.boxes).clamp(0, 1)
+
+    def pixel_boxes(self, images: Tensor) -> Tensor:
+        x1, y1, x2, y2 = self.corners().unbind(2)
+        height, width = images.shape[2:]
+        return torch.stack([x1 * width, y1 * height, x2 * width, y2 * height], 2)
+
 
 class Proposer(nn.Module):
-    """backbone: gives the four stages. detr: MMDetection's detector, without a backbone of its own."""
+    """Called with (B, 3, H, W) RGB in [0, 1], it gives `Proposals`.
 
-    def __init__(self, backbone: nn.Module, detr: Any, stages_used: int) -> None:
+    backbone: has `channels`, and gives the four stages. width: of the queries.
+    """
+
+    exportable = True
+
+    def __init__(self, backbone: Any, width: int) -> None:
         super().__init__()
-        self.backbone, self.detr, self.stages_used = backbone, detr, stages_used
-        self.channels, self.width = backbone.channels, detr.embed_dims
+        self.backbone, self.channels, self.width = backbone, backbone.channels, width
         self.mean: Tensor
         self.deviation: Tensor
         self.register_buffer("mean", torch.tensor(_MEAN)[:, None, None], persistent=False)
         self.register_buffer("deviation", torch.tensor(_DEVIATION)[:, None, None], persistent=False)
 
+    def stages(self, images: Tensor) -> list[Tensor]:
+        dtype = next(self.backbone.parameters()).dtype
+        stages = self.backbone(((images - self.mean) / self.deviation).to(dtype))
+        return stages if dtype == torch.float32 else [x.float() for x in stages]
+
+    def loss(self, proposals: Proposals, batch: Batch) -> tuple[dict[str, Tensor], Tensor]:
+        """The losses, and for each of the batch's boxes the index of its proposal, or -1."""
+        raise NotImplementedError
+
+
+class DetrProposer(Proposer):
+    """detr: MMDetection's detector, without a backbone of its own. loss: the fields of `SetLoss`."""
+
+    def __init__(self, backbone: Any, detr: Any, stages_used: int, loss: dict[str, Any] | None) -> None:
+        super().__init__(backbone, detr.embed_dims)
+        self.detr, self.stages_used, self.criterion = detr, stages_used, SetLoss(**loss or {})
+
     def objectness(self, logits: Tensor) -> Tensor:
         return logits[..., 0]
 
+    def loss(self, proposals: Proposals, batch: Batch) -> tuple[dict[str, Tensor], Tensor]:
+        return self.criterion([*proposals.auxiliary, (proposals.objectness, proposals.boxes)], batch)
+
     def forward(self, images: Tensor) -> Proposals:
-        """images: (B, 3, H, W) RGB in [0, 1]."""
-        detr, stages, calls = self.detr, self.backbone((images - self.mean) / self.deviation), []
+        detr, stages, calls = self.detr, self.stages(images), []
         maps = [x.contiguous() for x in detr.neck(stages[-self.stages_used :])]
         # The padding is part of the picture, so nothing is masked.
         whole = [SimpleNamespace(batch_input_shape=images.shape[2:], img_shape=images.shape[2:])]
@@ -86,7 +120,7 @@ def _coder(layers: int, width: int, hidden: int, dropout: float, **attentions: d
 
 
 @MODELS.register_module()
-class DeformableProposer(Proposer):
+class DeformableProposer(DetrProposer):
     """Two-stage Deformable DETR with iterative box refinement, and one class.
 
     backbone: the config of a module with `channels` that gives four stages.
@@ -101,6 +135,7 @@ class DeformableProposer(Proposer):
         encoder_layers: int = 6,
         decoder_layers: int = 6,
         dropout: float = 0.1,
+        loss: dict[str, Any] | None = None,
     ) -> None:
         stages = MODELS.build(backbone)
         neck = {"in_channels": stages.channels[1:], "out_channels": width, "kernel_size": 1, "num_outs": 4}
@@ -115,7 +150,7 @@ class DeformableProposer(Proposer):
         )
         detr = DeformableDETR(**parts, num_queries=queries, with_box_refine=True, as_two_stage=True)
         detr.pos_trans_fc = nn.Linear(512, 2 * width)  # MMDetection's fits only a width of 256
-        super().__init__(stages, detr, stages_used=3)
+        super().__init__(stages, detr, 3, loss)
 
     def init_weights(self) -> None:
         self.backbone.init_weights()
@@ -144,10 +179,10 @@ _PUBLIC_NAMES = {
 
 
 @MODELS.register_module()
-class PublicDetrProposer(Proposer):
+class PublicDetrProposer(DetrProposer):
     """`facebook/detr-resnet-50`, which was trained on COCO's 80 classes. Only its "no object" output is used."""
 
-    def __init__(self) -> None:
+    def __init__(self, loss: dict[str, Any] | None = None) -> None:
         neck = {"in_channels": [2048], "out_channels": 256, "kernel_size": 1, "act_cfg": None, "num_outs": 1}
         parts = ConfigDict(
             backbone={"type": nn.Identity},
@@ -157,7 +192,7 @@ class PublicDetrProposer(Proposer):
             positional_encoding={"num_feats": 128, "normalize": True},
             bbox_head={"type": "DETRHead", "num_classes": 91},
         )
-        super().__init__(TimmStages("resnet50"), DETR(**parts, num_queries=100), stages_used=1)
+        super().__init__(TimmStages("resnet50"), DETR(**parts, num_queries=100), 1, loss)
 
     def objectness(self, logits: Tensor) -> Tensor:
         return logits[..., :-1].logsumexp(-1) - logits[..., -1]

@@ -5,7 +5,10 @@ import zlib
 import numpy as np
 import torch
 from mmengine.registry import MODELS
+from open_clip.modified_resnet import ModifiedResNet
+from open_clip.transformer import VisionTransformer
 
+from edadet.dense_clip import DenseClip
 from openvocab.data.batch import Batch
 from openvocab.files import CONFIGS
 from openvocab.models.building import build_detector
@@ -37,11 +40,43 @@ def yolo_config(version="v2", masks=False, **changes):
     } | changes
 
 
+@MODELS.register_module(force=True)
+class RandomDenseClip(DenseClip):
+    """A small image tower with weights that are the same every time."""
+
+    def __init__(self, vit=False, dim=32, **options):
+        with torch.random.fork_rng([]):
+            torch.manual_seed(0)
+            if vit:
+                visual = VisionTransformer(64, 16, width=32, layers=2, heads=4, mlp_ratio=2, output_dim=dim)
+            else:
+                visual = ModifiedResNet((1, 1, 1, 1), dim, heads=4, image_size=64, width=8)
+        super().__init__(visual, **options)
+
+
+TINY_BACKBONE = {"type": "TimmStages", "name": "resnet10t", "pretrained": False}
+TINY_DETR = {"queries": 10, "width": 64, "hidden": 64, "encoder_layers": 1}
+
+
+def edadet_config(classifier=None, **changes):
+    return {
+        "type": "EdaDet",
+        "input_size": 128,
+        "text_encoder": {"type": "HashTextEncoder"},
+        "clip": {"type": "RandomDenseClip"},
+        "proposer": {"type": "DeformableProposer", "backbone": TINY_BACKBONE, "decoder_layers": 3, **TINY_DETR},
+        "classifier": classifier or {"type": "DenseClassifier", "hidden": 16, "temperature": 0.1},
+        "background": {},
+    } | changes
+
+
 def lively(config, seed=0):
     """Random weights whose outputs vary with the picture and the prompts, and give some high scores."""
     torch.manual_seed(seed)
     model = build_detector(config)
     with torch.no_grad():
+        if config["type"] == "EdaDet":
+            return model.eval()
         for name, parameter in model.named_parameters():
             if "guide_fc.weight" in name or name == "learned.weight":
                 parameter.normal_(0, 0.3 if name == "learned.weight" else 2)

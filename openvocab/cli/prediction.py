@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from openvocab.cli.arguments import MODEL_HELP, add_hardware, add_prompts, add_size, command
+from openvocab.errors import UserError
 
 
 def add_commands(commands: Any) -> None:
@@ -13,6 +14,7 @@ def add_commands(commands: Any) -> None:
     add_prompts(parser).add_argument("--caption", metavar="T", help="find this sentence's noun phrases")
     parser.add_argument("--out", metavar="F.jsonl", type=Path, help="default: standard output")
     parser.add_argument("--save-dir", metavar="D", type=Path, help="write annotated images and videos here")
+    parser.add_argument("--maps", action="store_true", help="save each image's dense class map there too (EdaDet)")
     parser.add_argument("--score-thr", metavar="X", type=float, help="default: the model's")
     parser.add_argument("--max-detections", metavar="N", type=int, default=300)
     add_size(parser)
@@ -33,17 +35,19 @@ def add_commands(commands: Any) -> None:
     parser.add_argument("--port", type=int, help="default: the first free one from 7860")
 
 
-def predict(sources: list[str], out: Path | None, save_dir: Path | None, **options: Any) -> int:
+def predict(sources: list[str], out: Path | None, save_dir: Path | None, maps: bool, **options: Any) -> int:
     """Find objects in images and videos."""
     from openvocab.files import check_not_input
     from openvocab.inference import prediction
     from openvocab.inference.detector import Detector
     from openvocab.inference.sources import find_sources
 
+    if maps and not save_dir:
+        raise UserError("--maps needs a --save-dir to write into.")
     found = find_sources(sources, save_dir)
     check_not_input(out, options["model"], options["prompts_file"], *(source.name for source in found))
     detector = Detector(**options, convert=len(found) > 1 or found[0].is_video)
-    return min(1, prediction.predict(detector.predictor, found, out, save_dir))
+    return min(1, prediction.predict(detector.predictor, found, out, save_dir, maps))
 
 
 def label(**options: Any) -> None:

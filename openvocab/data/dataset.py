@@ -1,5 +1,6 @@
 """The one dataset class: an annotation table, and the images that it describes."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -10,6 +11,7 @@ import numpy as np
 from openvocab.data.classes import select_classes
 from openvocab.data.discovery import choose_split, find_splits
 from openvocab.data.images import locate, read_image
+from openvocab.data.model_boxes import add_model_boxes
 from openvocab.data.split import Split
 from openvocab.data.table import AnnotationTable
 from openvocab.errors import UserError
@@ -73,6 +75,7 @@ def open_dataset(
     classes: str | list[str] | None = None,
     part: tuple[float, float] | None = None,
     max_images: int | None = None,
+    model_boxes: Sequence[dict[str, Any]] = (),
 ) -> RegionTextDataset:
     """A sound dataset, or an error. Configs call this as `RegionTextDataset`.
 
@@ -81,6 +84,7 @@ def open_dataset(
     classes: keeps only "base", "novel" or "base+novel" classes, or those named in a list.
     part: keeps this range of a fixed shuffle of the images. (0, 0.8) and (0.8, 1) make two splits of one.
     max_images: keeps only the first images.
+    model_boxes: for each results file whose detections are added, the arguments of `add_model_boxes`.
     """
     dataset = RegionTextDataset.of(choose_split(find_splits(data_path(annotations)), split), images)
     table = dataset.table
@@ -89,6 +93,8 @@ def open_dataset(
         raise UserError(table.faults.messages[0] + others * (table.faults.count > 1))
     if classes is not None:
         table = select_classes(table, classes)
+    for arguments in model_boxes:
+        table = add_model_boxes(table, **arguments)
     if part is not None:
         start, stop = (round(share * len(table)) for share in part)
         table = table.take_images(np.sort(np.random.RandomState(0).permutation(len(table))[start:stop]))

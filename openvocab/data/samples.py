@@ -246,7 +246,9 @@ def _check_trainable(dataset: RegionTextDataset, usable: np.ndarray, masks: bool
 def _repeats(table: AnnotationTable, threshold: float) -> np.ndarray:
     repeats = np.ones(len(table), np.int32)
     if threshold:
-        owners, labels = np.unique(np.stack([table.regions["image"].to_numpy(), table.labels]), axis=1)
+        owners, labels = np.unique(
+            np.stack([table.regions["image"].to_numpy(), table.labels])[:, table.labels >= 0], axis=1
+        )
         shares = np.bincount(labels) / len(table)
         np.maximum.at(repeats, owners, np.ceil(np.sqrt(threshold / shares[labels])).astype(np.int32))
     return repeats

@@ -58,7 +58,9 @@ class _Record(msgspec.Struct, gc=False, omit_defaults=True):
     segmentation: dict[str, Any] | list[list[float]] | None = None
 
 
-def read_results(path: PathLike, table: AnnotationTable, masks: bool) -> Results:
+def read_results(path: PathLike, table: AnnotationTable, masks: bool, with_classes: bool = True) -> Results:
+    """Without classes, every label is -1."""
+
     def refuse(position: int, reason: str) -> None:
         raise UserError(f"{path}: record {position}: {reason}.")
 
@@ -66,12 +68,12 @@ def read_results(path: PathLike, table: AnnotationTable, masks: bool) -> Results
     needed, parts = "segmentation" if masks else "bbox", []
     for positions, records in decode_chunks(read_json(path, list[msgspec.Raw]), _Record, refuse):
         rows = images.positions([record.image_id for record in records])
-        labels = classes.positions([record.category_id for record in records])
+        labels = classes.positions([record.category_id if with_classes else None for record in records])
         scores = np.array([record.score for record in records])
         boxes = np.array([record.bbox or (0, 0, 0, 0) for record in records], np.float64)
         faults = {
             f"its image_id is not in {table.source}": rows < 0,
-            f"its category_id is not in {table.source}": labels < 0,
+            f"its category_id is not in {table.source}": (labels < 0) & with_classes,
             f"it has no {needed}; check --iou-type": np.array([not getattr(each, needed) for each in records]),
             "a number is not finite": ~np.isfinite(scores + boxes.sum(1)),
         }

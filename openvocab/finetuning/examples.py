@@ -16,7 +16,7 @@ from openvocab.data.samples import Augmentation, TrainingSamples
 from openvocab.data.table import AnnotationTable, Faults
 from openvocab.errors import UserError
 from openvocab.files import PathLike
-from openvocab.finetuning.recipe import LEARNED_LR, with_learned
+from openvocab.finetuning.recipe import LEARNED_LR, NO_AUGMENTATION, with_learned
 from openvocab.hardware import choose_device, choose_dtype
 from openvocab.models.loading import load_model
 
@@ -37,6 +37,7 @@ def learn_from_examples(
     bf16 = choose_dtype("auto", chosen) == torch.bfloat16
     with tempfile.TemporaryDirectory() as folder, torch.enable_grad():
         augmentation = Augmentation(mosaic=False, scale=0.4, translate=0.1, hsv=(0.01, 0.3, 0.3))
+        augmentation = Augmentation(**NO_AUGMENTATION) if detector.remembers_pictures else augmentation
         samples = TrainingSamples([_as_dataset(name, examples, Path(folder))], size, augmentation, vocabulary_size=None)
         detector.train().prepare_training(samples.vocabulary.prompts, chosen)
         batches = BatchPlan(len(samples), _BATCH_SIZE, _BATCH_SIZE, 1, 0).batches(0, 0, 0, _STEPS)

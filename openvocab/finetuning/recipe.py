@@ -11,6 +11,7 @@ from openvocab.models.building import detector_class
 from openvocab.threads import core_count
 
 LEARNED_LR = 0.01
+NO_AUGMENTATION: dict[str, Any] = {"mosaic": False, "scale": 0, "translate": 0, "flip": 0, "hsv": (0, 0, 0)}
 _EXTENSION_WIDTH, _EXTENSION_LR = 32, 0.005
 _STEPS = {"full": 2000, "extend": 600, "prompts": 300}
 _BATCH_SIZE = 8
@@ -54,8 +55,10 @@ def finetuning_config(
     batch_size = min(_BATCH_SIZE, images)
     steps_an_epoch = math.ceil(images / batch_size)
     epochs = epochs or max(3, min(300, round(_STEPS[mode] / steps_an_epoch)))
-    steps, interval = epochs * steps_an_epoch, math.ceil(epochs / _VALIDATIONS)
     kind = detector_class(settings["model"])
+    unvaried = kind.remembers_pictures and mode != "full"  # then validation is what takes the time
+    steps, interval = epochs * steps_an_epoch, math.ceil(epochs / (2 if unvaried else _VALIDATIONS))
+    augmentation = {"mosaic_off_epochs": math.ceil(epochs / 5), "hsv": (0.015, 0.4, 0.4)}
     lr = scratch.optim_wrapper.optimizer.lr if scratch else kind.finetuning_lr if mode == "full" else _EXTENSION_LR
 
     config = read_config("configs/_base_/runtime.py")
@@ -70,7 +73,7 @@ def finetuning_config(
                 "num_workers": min(4, core_count() // 2),
                 "vocabulary_size": None,
                 "synonyms": False,
-                "augmentation": {"mosaic_off_epochs": math.ceil(epochs / 5), "hsv": (0.015, 0.4, 0.4)},
+                "augmentation": NO_AUGMENTATION if unvaried else augmentation,
             },
             **{f"{stage}_dataloader": {"dataset": data["val"]} for stage in ("val", "test")},
             **{f"{stage}_evaluator": {"protocol": None} for stage in ("val", "test")},

@@ -3,9 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
+import cv2
 import numpy as np
 
 from openvocab.inference.predictor import Found
+
+_LEAST_NAMED_SHARE = 0.003
 
 
 def as_detections(found: Found, names: Sequence[str]) -> Any:
@@ -24,10 +27,30 @@ def draw(image: np.ndarray, found: Found, names: Sequence[str], score_thr: float
         name if score == 1 else f"{name} {score:.2f}"
         for name, score in zip(detections.data["class_name"], detections.confidence, strict=True)
     ]
-    scale = max(image.shape[:2]) / 640
     picture = image.copy()
     if found.masks is not None:
         picture = supervision.MaskAnnotator().annotate(picture, detections)
-    picture = supervision.BoxAnnotator(thickness=max(1, round(2 * scale))).annotate(picture, detections)
-    labels = supervision.LabelAnnotator(text_scale=max(0.3, 0.4 * scale), text_padding=2, smart_position=False)
-    return labels.annotate(picture, detections, texts)
+    picture = supervision.BoxAnnotator(thickness=max(1, round(max(image.shape[:2]) / 320))).annotate(
+        picture, detections
+    )
+    return _write(picture, detections, texts)
+
+
+def draw_class_map(image: np.ndarray, labels: np.ndarray, names: Sequence[str]) -> np.ndarray:
+    """The image tinted in each pixel's class's colour, with the larger areas named. labels: (H, W), -1 for none."""
+    import supervision
+
+    colours = np.array([(0, 0, 0), *(each.as_bgr() for each in supervision.ColorPalette.DEFAULT.colors)], np.uint8)
+    picture = cv2.addWeighted(image, 0.4, colours[np.where(labels < 0, 0, 1 + labels % (len(colours) - 1))], 0.6, 0)
+    named = np.flatnonzero(np.bincount(labels[labels >= 0]) > _LEAST_NAMED_SHARE * labels.size)
+    areas = (np.pad(labels == label, 1).astype(np.uint8) for label in named)
+    middles = [cv2.minMaxLoc(cv2.distanceTransform(area, cv2.DIST_L2, 3))[3] * 2 for area in areas]
+    places = supervision.Detections(np.array(middles, float).reshape(-1, 4), class_id=named)
+    return _write(picture, places, [names[label] for label in named])
+
+
+def _write(picture: np.ndarray, detections: Any, texts: list[str]) -> np.ndarray:
+    from supervision import LabelAnnotator
+
+    scale = max(0.3, max(picture.shape[:2]) / 1600)
+    return LabelAnnotator(text_scale=scale, text_padding=2, smart_position=False).annotate(picture, detections, texts)

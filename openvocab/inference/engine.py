@@ -6,8 +6,11 @@ from typing import Any
 import cv2
 import numpy as np
 
+from openvocab.errors import UserError
 from openvocab.inference.candidates import Array, Candidates
 from openvocab.inference.info import ModelInfo
+
+NO_CLASS_MAP = "Class maps need an EdaDet with dense alignment, such as edadet-zero, and not an export of it."
 
 
 class Engine:
@@ -27,6 +30,10 @@ class Engine:
     def run(self, pixels: np.ndarray, vocabulary: Any, score_thr: float) -> Candidates:
         """pixels: (B, H, W, 3) uint8 BGR."""
         raise NotImplementedError
+
+    def class_map(self, pixels: np.ndarray, vocabulary: Any) -> np.ndarray:
+        """See `FoldedDetector.class_map`."""
+        raise UserError(NO_CLASS_MAP)
 
     def suppress(self, boxes: Array, scores: Array, labels: Array, iou: float) -> Array:
         """See `select`."""

@@ -38,6 +38,16 @@ class Letterbox(NamedTuple):
         (left, top), (right, bottom) = self.offset, np.subtract(self.canvas, self.scaled) - self.offset
         return cv2.copyMakeBorder(image, top, bottom, left, right, cv2.BORDER_CONSTANT, value=(PAD_VALUE,) * 3)
 
+    def map_to_original(self, cells: np.ndarray) -> np.ndarray:
+        """A map over the canvas, at the pixels of the image."""
+        columns, rows = (
+            (((np.arange(side) + 0.5) * zoom + offset) * count / canvas).astype(int)
+            for side, zoom, offset, count, canvas in zip(
+                self.original, self.zoom, self.offset, cells.shape[::-1], self.canvas, strict=True
+            )
+        )
+        return cells[np.ix_(rows, columns)]
+
     def to_canvas(self, boxes: np.ndarray) -> np.ndarray:
         return (boxes.reshape(-1, 2, 2) * self.zoom + self.offset).reshape(-1, 4)
 

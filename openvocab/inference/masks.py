@@ -21,7 +21,6 @@ def decode_masks(coefficients: np.ndarray, prototypes: np.ndarray, boxes: np.nda
     zoom = letterbox.zoom * cells_a_pixel
     shift = letterbox.offset * cells_a_pixel + (zoom - 1) / 2
     starts, stops = np.ceil(boxes.reshape(-1, 2, 2) - 0.5).astype(int).transpose(1, 0, 2)
-    starts = starts.clip(0, np.subtract(letterbox.original, 1))
     channels_last = np.ascontiguousarray(prototypes.transpose(1, 2, 0))
     crops = []
     for weights, start, stop in zip(coefficients, starts, stops, strict=True):
@@ -35,4 +34,4 @@ def decode_masks(coefficients: np.ndarray, prototypes: np.ndarray, boxes: np.nda
         matrix = np.column_stack([np.diag(zoom[::-1]), (start * zoom + shift - low)[::-1]])
         flags, shape = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP, (stop - start)[::-1].tolist()
         crops.append((cv2.warpAffine(chances.T, matrix, shape, flags=flags, borderMode=cv2.BORDER_REPLICATE) > 0.5).T)
-    return CompactMask.from_crops(crops, starts, letterbox.original[::-1])
+    return CompactMask.from_crops(crops, starts.clip(0, np.subtract(letterbox.original, 1)), letterbox.original[::-1])

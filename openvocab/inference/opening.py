@@ -55,6 +55,8 @@ def open_engine(
         return GraphEngine(path, runtime, precision, device)
     chosen = _fastest_engine(device, precision) if engine == "auto" else engine
     if chosen != "torch" and (cached := _open_converted(model, chosen, device, precision, convert or engine != "auto")):
+        if engine != "auto" and not isinstance(cached, GraphEngine):
+            raise UserError(f"To run {model} in {engine}, export it first: its graph takes only one image size.")
         return cached
     return open_torch_engine(model, device, precision)
 
@@ -85,6 +87,9 @@ def _open_converted(model: PathLike, runtime: str, device: str | None, precision
         if not convert:
             return None
     engine = original()
+    if not engine.network.takes_any_shape:
+        engine.set_precision(precision)
+        return engine
     from openvocab.inference.export import export
 
     try:

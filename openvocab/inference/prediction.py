@@ -12,9 +12,9 @@ import msgspec
 import numpy as np
 from tqdm import tqdm
 
-from openvocab.data.images import UnreadableImage
+from openvocab.data.images import UnreadableImage, write_image
 from openvocab.files import atomic_path
-from openvocab.inference.drawing import draw
+from openvocab.inference.drawing import draw, draw_class_map
 from openvocab.inference.outputs import Pictures, record
 from openvocab.inference.predictor import Found, Predictor, Prepared
 from openvocab.inference.sources import Source
@@ -30,8 +30,13 @@ class _Frame(NamedTuple):
     prepared: Prepared
 
 
-def predict(predictor: Predictor, sources: Sequence[Source], out: Path | None, save_dir: Path | None) -> int:
-    """Gives the number of sources that were skipped. Without `out`, the lines go to standard output."""
+def predict(
+    predictor: Predictor, sources: Sequence[Source], out: Path | None, save_dir: Path | None, maps: bool = False
+) -> int:
+    """Gives the number of sources that were skipped. Without `out`, the lines go to standard output.
+
+    maps: whether each image's class map is saved beside its boxes.
+    """
     faults: list[UnreadableImage] = []
     names = predictor.vocabulary.names
     with ExitStack() as stack:
@@ -40,11 +45,14 @@ def predict(predictor: Predictor, sources: Sequence[Source], out: Path | None, s
         progress = stack.enter_context(tqdm(total=len(sources), unit=" frames", delay=2, disable=None))
 
         def write(result: tuple[_Frame, Found]) -> None:
-            (source, number, image, _), found = result
+            (source, number, image, prepared), found = result
+            class_map = predictor.class_map(prepared) if maps and not source.is_video else None
             lines.write(msgspec.json.encode(record(source, number, image, found, names)) + b"\n")
             lines.flush()
             if pictures:
                 pictures.add(source, draw(image, found, names))
+            if pictures and class_map is not None:
+                write_image(pictures.free_path(source, ".map"), draw_class_map(image, class_map, names))
             progress.total += source.length - 1 if number == 0 else 0
             progress.update()
 

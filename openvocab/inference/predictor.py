@@ -106,6 +106,11 @@ class Predictor:
                 for index, each in enumerate(batch):
                     yield self._finish(candidates, index, each.letterbox)
 
+    def class_map(self, prepared: Prepared) -> np.ndarray:
+        """(H, W) the class of each of the image's pixels, or -1 for none."""
+        prompts = self.engine.class_map(prepared.pixels[None], self._folded)[0]
+        return prepared.letterbox.map_to_original(np.append(self.engine.to_numpy(self._labels), -1)[prompts])
+
     def _finish(self, candidates: Candidates, index: int, letterbox: Letterbox) -> Found:
         engine, info = self.engine, self.engine.info
         candidates = candidates.take((candidates.images == index) & (candidates.labels >= 0))

@@ -42,10 +42,13 @@ class TorchEngine(Engine):
         self.device = model.learned.zeros.device
         self.info, self.text_encoder = info or describe(model), model.text_encoder
         self.network = model.folded()
-        on_gpu = self.device.type == "cuda"
+        self.batch_size = 8 if self.device.type == "cuda" else 1
+        self.set_precision(precision)
+
+    def set_precision(self, precision: str) -> None:
         # In inference fp16 is as fast as bf16, and has three more bits.
-        self.network.set_precision(choose_dtype("fp16" if on_gpu and precision == "auto" else precision, self.device))
-        self.batch_size = 8 if on_gpu else 1
+        precision = "fp16" if self.device.type == "cuda" and precision == "auto" else precision
+        self.network.set_precision(choose_dtype(precision, self.device))
 
     def encode(self, prompts: Sequence[str]) -> np.ndarray:
         return self.text_encoder.embed(prompts)
@@ -57,6 +60,10 @@ class TorchEngine(Engine):
     @torch.inference_mode()
     def run(self, pixels: np.ndarray, vocabulary: Any, score_thr: float) -> Candidates:
         return self.network(self.from_numpy(pixels), vocabulary, torch.tensor(float(score_thr)))
+
+    @torch.inference_mode()
+    def class_map(self, pixels: np.ndarray, vocabulary: Any) -> np.ndarray:
+        return self.to_numpy(self.network.class_map(self.from_numpy(pixels), vocabulary))
 
     def suppress(self, boxes: Tensor, scores: Tensor, labels: Tensor, iou: float) -> Tensor:
         if self.device.type == "cpu":

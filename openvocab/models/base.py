@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from openvocab.data.batch import Batch
 from openvocab.errors import UserError
 from openvocab.inference.candidates import Candidates
+from openvocab.inference.engine import NO_CLASS_MAP
 from openvocab.inference.info import Settings
 from openvocab.models.learned import LearnedPrompts
 from openvocab.text.encoders import TextEncoder
@@ -18,6 +19,8 @@ from openvocab.text.encoders import TextEncoder
 
 class FoldedDetector(nn.Module):
     """A copy of a detector for inference. Both methods must be traceable, since exports are made from them."""
+
+    takes_any_shape = True  # whether one trace holds for all image sizes. Only then is it converted for CPUs.
 
     def fold(self, embeddings: Tensor) -> dict[str, Tensor]:
         """All that is constant for a vocabulary. embeddings: (P, width) as `OpenVocabularyDetector.embeddings`."""
@@ -30,6 +33,10 @@ class FoldedDetector(nn.Module):
     def set_precision(self, dtype: torch.dtype) -> None:
         """Run the heavy layers in `dtype`. Embeddings, scores and boxes stay in float32."""
         raise NotImplementedError
+
+    def class_map(self, pixels: Tensor, vocabulary: dict[str, Tensor]) -> Tensor:
+        """(B, h, w) each place's best prompt, or -1 for none."""
+        raise UserError(NO_CLASS_MAP)
 
 
 class OpenVocabularyDetector(BaseModel):
@@ -45,6 +52,7 @@ class OpenVocabularyDetector(BaseModel):
     sums_over_batch = False  # whether the loss grows with the batch, or is its mean
     mask_modules: tuple[str, ...] = ()  # texts in the names of what `masks` adds
     finetuning_lr = 5e-4
+    remembers_pictures = False  # whether, when frozen, it runs once for each picture. Fine-tuning then varies none.
 
     def __init__(
         self,

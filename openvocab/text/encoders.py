@@ -14,6 +14,7 @@ from torch.nn import functional
 from tqdm import tqdm
 
 from openvocab import compat  # noqa: F401
+from openvocab.errors import UserError
 from openvocab.files import digest, file_stamp
 from openvocab.text.cache import EmbeddingCache, in_batches
 from openvocab.text.towers import BertTower, ClipTower
@@ -28,12 +29,24 @@ def weights_digest(tensors: Iterable[Tensor]) -> str:
     return weights.hexdigest()[:24]
 
 
-class _Unregistered:
+def _templates(templates: Sequence[str]) -> list[str]:
+    if templates in ("imagenet", "imagenet-7"):
+        from open_clip import OPENAI_IMAGENET_TEMPLATES, SIMPLE_IMAGENET_TEMPLATES
+
+        return [
+            fill("{}") for fill in (OPENAI_IMAGENET_TEMPLATES if templates == "imagenet" else SIMPLE_IMAGENET_TEMPLATES)
+        ]
+    if not all("{}" in each for each in templates):
+        raise UserError(f'`templates` is {templates!r}. Give "imagenet", or a list of sentences that each have {{}}.')
+    return list(templates)
+
+
+class Unregistered:
     """Holds what is no part of a model's state: its copies, such as the moving average, share it."""
 
     value: Any = None
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "_Unregistered":
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Unregistered":
         return self
 
 
@@ -45,15 +58,16 @@ class TextEncoder(nn.Module):
     source: what names the pretrained weights.
     dim: the width D of the embeddings.
     frozen: whether training leaves the tower alone.
-    templates: sentences with `{}` for the prompt. An embedding is the mean over them.
+    templates: sentences with `{}` for the prompt; an embedding is the mean over them. "imagenet" stands for CLIP's 80,
+        and "imagenet-7" for its best seven.
     """
 
     def __init__(self, source: Sequence[str], dim: int, frozen: bool, templates: Sequence[str]) -> None:
         super().__init__()
-        self.source, self.dim, self.frozen, self.templates = list(source), dim, frozen, list(templates)
+        self.source, self.dim, self.frozen, self.templates = list(source), dim, frozen, _templates(templates)
         self.tower: nn.Module | None = None if frozen else self.build_tower(pretrained=True)
         self._own_identity: str | None = None
-        self._named_tower, self._training_prompts = _Unregistered(), _Unregistered()
+        self._named_tower, self._training_prompts = Unregistered(), Unregistered()
 
     def build_tower(self, pretrained: bool) -> nn.Module:
         raise NotImplementedError

@@ -1,0 +1,15 @@
+# An RPN on the 48 base classes. Testing it writes its boxes on the training images.
+_base_ = "../../_base_/edadet.py"
+model = dict(
+    nms_iou=0.7,
+    text_encoder=dict(_delete_=True, type="NoTextEncoder"),
+    proposer=dict(_delete_=True, type="AnchorProposer", backbone=_base_.model.proposer.backbone),
+    classifier=None,
+    background=None,
+)
+train_dataloader = dict(dataset=dict(**_base_.coco_train, classes="base"))
+val_dataloader, val_evaluator = dict(dataset=_base_.coco_val), dict(protocol="proposals")
+test_dataloader = dict(dataset=train_dataloader["dataset"])
+test_evaluator = dict(protocol="proposals", results_file="work_dirs/edadet/coco_rpn/boxes.json")
+train_cfg, optim_wrapper = dict(max_epochs=12), dict(max_grad_norm=10)
+work_dir = "work_dirs/edadet/coco_rpn"

@@ -1,0 +1,87 @@
+"""Early dense alignment (section 3.3): every place gets class scores, and a proposal pools those in its box."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from mmengine.registry import MODELS
+from torch import Tensor, nn
+from torch.nn import functional
+
+from edadet.classifier import Classifier, Semantics, unit
+from edadet.pooling import TopKPooling
+from edadet.proposals import Proposals
+
+
+def global_alignment_loss(local: Tensor, whole: Tensor) -> Tensor:
+    """Eq. 6, between unit vectors. local: (B, D, h, w). whole: (B, D) from CLIP."""
+    return (unit(local.float().mean((2, 3))) - unit(whole)).abs().sum(1).mean()
+
+
+class EarlyFeatures(nn.Module):
+    """F(I) of Eq. 3: some of the backbone's stages, projected, summed at stride 8 and mapped to CLIP's width."""
+
+    def __init__(self, channels: Sequence[int], stages: Sequence[int], hidden: int, width: int) -> None:
+        super().__init__()
+        self.indices = [stage - 2 for stage in stages]
+        self.projections = nn.ModuleList(
+            nn.Sequential(nn.Conv2d(channels[index], hidden, 1, bias=False), nn.GroupNorm(hidden // 8, hidden))
+            for index in self.indices
+        )
+        self.widen = nn.Conv2d(hidden, width, 1)
+
+    def forward(self, stages: Sequence[Tensor]) -> Tensor:
+        size, parts = stages[1].shape[2:], []
+        for index, project in zip(self.indices, self.projections, strict=True):
+            x = project(functional.avg_pool2d(stages[index], max(1, int(stages[index].shape[2]) // int(size[0]))))
+            parts.append(functional.interpolate(x, size, mode="bilinear") if index > 1 else x)
+        return self.widen(sum(parts[1:], parts[0]).relu())
+
+
+@MODELS.register_module()
+class DenseClassifier(Classifier):
+    """stages: which of conv2_x to conv5_x are fused, into `hidden` channels.
+    clip_weight: λ of Eq. 4. At 1 there is nothing to train.
+    global_weight: that of Eq. 6 in the loss.
+    bins, top: see `TopKPooling`.
+    """
+
+    def __init__(
+        self,
+        proposer: Any,
+        text_width: int,
+        stages: Sequence[int] = (2, 3),
+        hidden: int = 256,
+        clip_weight: float = 0.25,
+        global_weight: float = 0.5,
+        bins: int = 14,
+        top: int = 144,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.early = EarlyFeatures(proposer.channels, stages, hidden, text_width) if clip_weight < 1 else None
+        self.clip_weight, self.global_weight = clip_weight, global_weight * (clip_weight < 1)
+        self.view_weights = [weight for weight in (1 - clip_weight, clip_weight) if weight]
+        self.pooling = TopKPooling(bins, top)
+
+    @property
+    def uses_clip(self) -> bool:  # type: ignore[override]
+        return bool(self.clip_weight or (self.training and self.global_weight))
+
+    def semantics(self, images: Tensor, proposals: Proposals, clip: Any) -> Semantics:
+        features = clip(images) if self.uses_clip else None
+        views, losses = [features.dense] if features and self.clip_weight else [], {}
+        if self.early is not None:
+            local = self.early(proposals.stages)
+            views.insert(0, unit(local))
+            if features and self.training and self.global_weight:
+                losses["loss_global"] = self.global_weight * global_alignment_loss(local, features.whole)
+        return Semantics(views, losses)
+
+    def log_scores(self, log_map: Tensor, boxes: Tensor, chosen: Tensor) -> Tensor:
+        # At τ = 0.01 a wrong class's score is below float32's range, and its loss must still have a gradient.
+        return (
+            self.pooling.all_scores(log_map.double().clamp(min=-700).exp(), boxes[chosen]).log().log_softmax(1).float()
+        )
+
+    def scores(self, maps: Tensor, boxes: Tensor, floors: Tensor) -> Tensor:
+        return self.pooling.best_scores(maps, boxes, floors, self.labels)

@@ -1,0 +1,100 @@
+"""EdaDet for inference. With the prompts fixed, the text path is one matrix."""
+
+from collections.abc import Sequence
+from copy import deepcopy
+from itertools import pairwise
+from typing import Any
+
+import torch
+from open_clip.modified_resnet import ModifiedResNet
+from timm.models import ResNet
+from torch import Tensor, nn
+
+from edadet.classifier import Classes
+from edadet.prompts import as_classes
+from edadet.proposals import Proposals
+from openvocab.errors import UserError
+from openvocab.inference.candidates import Candidates
+from openvocab.models.base import FoldedDetector
+
+
+def added_features(extensions: nn.ModuleList, views: Sequence[Tensor]) -> Tensor | None:
+    return torch.cat([head(views[0]) for head in extensions], 1) if extensions else None
+
+
+def fuse_resnet_norms(root: nn.Module) -> None:
+    """In these ResNets, a norm that is listed after a convolution is applied right after it."""
+    for network in root.modules():
+        for module in list(network.modules()) if isinstance(network, ResNet | ModifiedResNet) else ():
+            for (conv_name, conv), (norm_name, norm) in pairwise(list(module.named_children())):
+                if isinstance(conv, nn.Conv2d) and hasattr(norm, "running_var"):
+                    setattr(module, conv_name, nn.utils.fuse_conv_bn_eval(conv, norm))
+                    setattr(module, norm_name, nn.Identity())
+
+
+class FoldedEdaDet(FoldedDetector):
+    takes_any_shape = False  # a traced DETR keeps its positional encodings
+
+    @torch.no_grad()
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        parts = model.proposer, model.classifier, model.mask_head, model.extensions, model.clip()
+        self.proposer, self.classifier, self.mask_head, self.extensions, self.clip = deepcopy(parts)
+        self.split, self.objectness_power = model.learned.split, model.objectness_power
+        self.background, self.background_text = model.background, model.background_embeddings()
+        self.eval()
+        fuse_resnet_norms(self)
+        self.requires_grad_(False).to(memory_format=torch.channels_last)
+
+    def set_precision(self, dtype: torch.dtype) -> None:
+        """The transformer stays in float32: in bf16 its boxes would be some pixels off."""
+        for module in filter(None, (self.proposer.backbone, self.clip)):
+            module.to(dtype)
+
+    def fold(self, embeddings: Tensor) -> dict[str, Tensor]:
+        prompts = self.split(embeddings[None])
+        if self.classifier is None:
+            return {"bias": prompts.bias}
+        classes = as_classes(prompts, self.classifier.temperature)
+        if self.background:
+            classes = self.background.append(classes, prompts.text, self.background_text, self.classifier.temperature)
+        return {name: value for name, value in classes._asdict().items() if name != "extension" or self.extensions}
+
+    def _look(self, pixels: Tensor, vocabulary: dict[str, Tensor]) -> tuple[Proposals, Tensor, Tensor]:
+        """The proposals, the prompts' log map, and the background classes'."""
+        images = pixels.permute(0, 3, 1, 2).float()[:, [2, 1, 0]].contiguous(memory_format=torch.channels_last) / 255
+        proposals = self.proposer(images)
+        if self.classifier is None:
+            return proposals, vocabulary["bias"], vocabulary["bias"]
+        views = self.classifier.semantics(images, proposals, self.clip).views
+        classes = Classes(vocabulary["weight"], vocabulary["bias"], vocabulary.get("extension", vocabulary["bias"]))
+        log_map = self.classifier.log_map(views, classes, added_features(self.extensions, views))
+        count = log_map.shape[1] - (len(self.background_text) if self.background else 0)
+        return proposals, log_map[:, :count], log_map[:, count:]
+
+    def forward(self, pixels: Tensor, vocabulary: dict[str, Tensor], score_thr: Tensor) -> Candidates:
+        if torch.jit.is_tracing() and not self.proposer.exportable:
+            raise UserError(f"A model with an {type(self.proposer).__name__} can't be exported.")
+        proposals, log_map, _ = self._look(pixels, vocabulary)
+        objectness = proposals.objectness.sigmoid() ** self.objectness_power
+        if self.classifier is None:
+            scores = objectness[..., None] + 0 * log_map
+            images, rows, labels = places = (scores > score_thr).nonzero().unbind(1)
+            scores = scores[places]
+        else:
+            images, rows, labels, scores = self.classifier.detections(
+                log_map, proposals.corners(), objectness, score_thr
+            )
+        found = Candidates(images, labels, scores, proposals.pixel_boxes(pixels.permute(0, 3, 1, 2))[images, rows])
+        if self.mask_head is None:
+            return found
+        coefficients, prototypes = self.mask_head(proposals.queries, proposals.stages)
+        return found._replace(coefficients=coefficients[images, rows], prototypes=prototypes)
+
+    def class_map(self, pixels: Tensor, vocabulary: dict[str, Tensor]) -> Tensor:
+        if not hasattr(self.classifier, "pooling"):
+            return super().class_map(pixels, vocabulary)
+        _, prompts, background = self._look(pixels, vocabulary)
+        size = [side // 4 for side in pixels.shape[1:3]]
+        labels = nn.functional.interpolate(torch.cat([prompts, background], 1), size, mode="bilinear").argmax(1)
+        return labels.masked_fill(labels >= prompts.shape[1], -1)

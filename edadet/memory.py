@@ -1,0 +1,27 @@
+"""Remembering what a frozen network saw in each picture, so that learning prompts runs it once for each."""
+
+import hashlib
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+_BYTES_KEPT = 2 << 30
+
+
+class PictureMemory:
+    def __init__(self) -> None:
+        self._kept: dict[bytes, list[Tensor]] = {}
+        self._bytes = 0
+
+    @torch.no_grad()
+    def __call__(self, look: Callable[[Tensor], list[Tensor]], images: Tensor) -> list[Tensor]:
+        """`look(images)`, whose tensors all have a row for each picture."""
+        rows = []
+        for image in images.split(1):
+            key = hashlib.sha1(image.permute(0, 2, 3, 1).contiguous().cpu().numpy().data).digest()
+            rows.append(self._kept.get(key) or look(image))
+            if key not in self._kept and self._bytes < _BYTES_KEPT:
+                self._kept[key] = rows[-1]
+                self._bytes += sum(each.nbytes for each in rows[-1])
+        return [torch.cat(column) for column in zip(*rows, strict=True)]

@@ -1,0 +1,46 @@
+"""What this package adds to openvocab: its parts, and a model that needs no training."""
+
+from typing import Any
+
+from openvocab.plugins import NamedModel, Plugin
+
+_VIT, _RESNET = "ViT-B-16-quickgelu", "RN50-quickgelu"
+
+# docs/edadet.md says how these values were chosen.
+ZERO = {
+    "type": "EdaDet",
+    "input_size": 800,
+    "square": False,
+    "nms_iou": 0.6,
+    "score_thr": 0.3,
+    "proposer": {"type": "PublicDetrProposer"},
+    "objectness_power": 3,
+    "text_encoder": {
+        "type": "JoinedClipTextEncoder",
+        "names": [_VIT, _RESNET],
+        "pretrained": "openai",
+        "dim": 512 + 1024,
+        "templates": "imagenet-7",
+    },
+    "clip": {
+        "type": "JoinedDenseClip",
+        "towers": [{"type": "OpenClipDense", "name": _VIT, "zoom": 0.75}, {"type": "OpenClipDense", "name": _RESNET}],
+    },
+    "classifier": {"type": "DenseClassifier", "clip_weight": 1, "top": 100, "temperature": 0.0125, "labels": 8},
+    "background": {"below": None, "same_meaning": 0.93},
+}
+
+
+def _load_zero() -> Any:
+    from edadet.proposals import public_detr_state
+    from openvocab.models.model_file import SavedModel
+
+    return SavedModel(ZERO, {f"proposer.{key}": value for key, value in public_detr_state().items()})
+
+
+PLUGIN = Plugin(
+    parts=("edadet.detector",),
+    named_models={
+        "edadet-zero": NamedModel("800 pixels; DETR's proposals, which have seen COCO, and dense CLIP", _load_zero)
+    },
+)

@@ -1,0 +1,43 @@
+"""From prompts to a classifier's weights, with background classes for when the prompts are few."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from edadet.classifier import Classes
+from openvocab.models.learned import PromptParts
+
+LEFT_OUT = -1e4  # the bias of a class that takes no part
+_OFFSET_GAIN = 2.0  # in logits. Divided by τ as the text is, one step of a learned offset would swamp it.
+
+
+@dataclass(frozen=True)
+class Background:
+    """A softmax gives every object one of its names, so common things are added as answers that are never reported.
+
+    names: a list that ships with the project.
+    below: they are added only to fewer prompts than this. None adds them to any number.
+    same_meaning: one whose text is more similar than this to a prompt's is left out, or it would take its objects.
+    """
+
+    names: str = "background"
+    below: int | None = 48
+    same_meaning: float = 0.9
+
+    def append(self, classes: Classes, text: Tensor, embeddings: Tensor, temperature: float) -> Classes:
+        """text: (B, P, D) of the prompts. embeddings: (N, D) of the names."""
+        left_out = (text @ embeddings.transpose(0, 1)).amax(1) > self.same_meaning
+        if self.below is not None:
+            left_out = left_out | (torch.as_tensor(text.shape[1]).to(text.device) >= self.below)
+        return Classes(
+            torch.cat([classes.weight, (embeddings / temperature).expand(text.shape[0], -1, -1)], 1),
+            torch.cat([classes.bias, left_out.float() * LEFT_OUT], 1),
+            functional.pad(classes.extension, (0, 0, 0, len(embeddings))),
+        )
+
+
+def as_classes(prompts: PromptParts, temperature: float) -> Classes:
+    weight = prompts.text / temperature + _OFFSET_GAIN * (prompts.classes - prompts.text)
+    return Classes(weight, prompts.bias, prompts.extension)

@@ -1,0 +1,38 @@
+"""Training boxes that a model made: extra proposals, and self-training's labels."""
+
+import numpy as np
+import pyarrow as pa
+from pycocotools.mask import iou
+
+from openvocab.data.classes import base_and_novel
+from openvocab.data.table import AnnotationTable, region_table
+from openvocab.evaluation.results import read_results
+from openvocab.files import PathLike, data_path
+
+
+def add_model_boxes(
+    table: AnnotationTable, results: PathLike, score_thr: float, novel: bool = False, max_iou: float = 0.3
+) -> AnnotationTable:
+    """Add the detections above `score_thr` that overlap no box of the table, nor each other, by more than `max_iou`.
+
+    results: a results file in COCO's format.
+    novel: True puts the detections of novel classes in the place of those classes' annotations, as pseudo-labels.
+        False adds all detections, as boxes without a class.
+    """
+    found = read_results(data_path(results), table, masks=False, with_classes=novel)
+    found = found.take(found.scores > score_thr)
+    if novel:
+        replaced = base_and_novel(table)[1]
+        table = table.with_regions(table.regions.filter(~np.isin(table.labels, replaced)))
+        found = found.take(np.isin(found.labels, replaced))
+    found = found.take(np.lexsort((-found.scores, found.rows)))
+    kept = np.zeros(len(found.rows), bool)
+    rows, starts, counts = np.unique(found.rows, return_index=True, return_counts=True)
+    for row, start, count in zip(rows, starts, counts, strict=True):
+        own, annotated = found.boxes[start : start + count], table.boxes[table.region_slice(row)]
+        clashes = iou(own, np.concatenate([own, annotated]), [False] * (count + len(annotated))) > max_iou
+        for at in np.flatnonzero(~clashes[:, count:].any(1)):
+            kept[start + at] = not clashes[at, :count] @ kept[start : start + count]
+    found = found.take(kept)
+    added = {"image": found.rows, "label": found.labels, "box": found.boxes, "pseudo": np.full(kept.sum(), novel)}
+    return table.with_regions(pa.concat_tables([table.regions, region_table(added)]))

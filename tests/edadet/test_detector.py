@@ -1,0 +1,180 @@
+import json
+
+import numpy as np
+import pytest
+import torch
+
+from openvocab import Detector
+from openvocab.data.dataset import open_dataset
+from openvocab.data.images import read_image, write_image
+from openvocab.engine import jobs
+from openvocab.files import class_list
+from tests import datasets
+from tests.builders import (
+    HashTextEncoder,
+    assert_same_detections,
+    edadet_config,
+    lively,
+    make_batch,
+    picture,
+    save_lively,
+    write_config,
+)
+from tests.onnx_operators import TENSORRT_OPERATORS
+from tests.shared import shared
+
+TARGETS = [[0, 1, 10, 10, 60, 70], [1, 0, 30, 5, 120, 90], [1, -1, 0, 100, 20, 120]]
+OBJECT_LEVEL = {"type": "ObjectClassifier", "own_layers": 2}
+
+
+def losses_of(config, targets=TARGETS, prompts=("cat", "dog")):
+    model = lively(config).train()
+    model.prepare_training(prompts, torch.device("cpu"))
+    return model, model(make_batch(np.stack([picture(128, 128, 0), picture(128, 128, 1)]), targets, len(prompts)))
+
+
+@pytest.mark.parametrize(
+    ("classifier", "reached"), [(None, []), (OBJECT_LEVEL, [0]), ({"type": "ObjectClassifier"}, [0, 1, 2])]
+)
+def test_classification_sends_no_gradient_into_the_decoupled_layers(classifier, reached):
+    model, losses = losses_of(edadet_config(classifier))
+    losses["loss_cls"].backward()
+
+    def learns(module):
+        return any(each.grad is not None and each.grad.any() for each in module.parameters())
+
+    detr = model.proposer.detr
+    assert [at for at, layer in enumerate(detr.decoder.layers) if learns(layer)] == reached
+    assert learns(model.classifier)
+    assert not learns(detr.bbox_head)
+
+
+@pytest.mark.parametrize("classifier", [None, OBJECT_LEVEL])
+@pytest.mark.parametrize(("targets", "prompts"), [([], ("cat", "dog")), (TARGETS[1:] * 8, ("cat",))])
+def test_no_objects_more_objects_than_queries_and_one_prompt_all_train(classifier, targets, prompts):
+    model, losses = losses_of(edadet_config(classifier), targets, prompts)
+    sum(losses.values()).backward()
+    assert all(each.grad.isfinite().all() for each in model.parameters())  # DDP needs every one
+
+
+def test_no_novel_name_box_or_embedding_reaches_strict_training(tmp_path, shapes, monkeypatch):
+    """A run on a file with the novel classes ends in the very weights of one on a file without them."""
+    base, novel = class_list("ov_coco_base")[:2], ["cat", "dog"]
+    whole = datasets.detection(tmp_path / "images", [novel[0], *base, novel[1]])
+    ids = [each["id"] for each in whole["categories"] if each["name"] in base]
+    stripped = whole | {
+        "categories": [each for each in whole["categories"] if each["id"] in ids],
+        "annotations": [each for each in whole["annotations"] if each["category_id"] in ids],
+    }
+    embedded, embed, prepare = [], HashTextEncoder.embed, HashTextEncoder.prepare_training
+    monkeypatch.setattr(HashTextEncoder, "embed", lambda self, texts: embedded.extend(texts) or embed(self, texts))
+    monkeypatch.setattr(HashTextEncoder, "prepare_training", lambda *a: embedded.extend(a[1]) or prepare(*a))
+    states = []
+    for name, content in (("whole", whole), ("stripped", stripped)):
+        config = jobs.read_config(write_config(tmp_path, shapes, base="edadet/coco/edadet.py"))
+        path = datasets.write_json(tmp_path / f"{name}.json", content)
+        config.train_dataloader.dataset.update(annotations=str(path), images=str(tmp_path / "images"), model_boxes=[])
+        config.update(load_from=None, val_cfg=None, val_dataloader=None, val_evaluator=None)
+        config.model, config.train_dataloader.num_workers = edadet_config(), 0
+        states.append(jobs.train(config, tmp_path / name).detector.state_dict())
+    assert set(embedded) == {"", *base}
+    torch.testing.assert_close(*states, rtol=0, atol=0)
+
+
+def test_model_boxes_are_added_apart_from_annotations_and_replace_novel_ones(tmp_path):
+    content = datasets.detection(tmp_path, ["person", "cat"], count=1)
+    for annotation, box in zip(content["annotations"], ([0, 0, 20, 20], [30, 0, 20, 20], [0, 40, 9, 9]), strict=True):
+        annotation["bbox"] = box  # person, cat, person
+    found = [([1, 0, 20, 20], 0.9), ([31, 0, 20, 20], 0.9), ([32, 0, 20, 20], 0.8), ([60, 0, 20, 20], 0.1)]
+    results = [{"image_id": 10, "category_id": 5, "bbox": box, "score": score} for box, score in found]
+    added = {"results": datasets.write_json(tmp_path / "results.json", results), "score_thr": 0.5}
+    path = datasets.write_json(tmp_path / "a.json", content)
+    for classes, novel, label in (("base", False, -1), ("base+novel", True, 1)):
+        table = open_dataset(path, classes=classes, model_boxes=[added | {"novel": novel}]).table
+        assert (table.boxes[:, 0].tolist(), table.labels.tolist()) == ([0, 0, 31], [0, 0, label])
+        assert table.regions["pseudo"].to_pylist() == [False, False, novel]
+
+
+@pytest.fixture(scope="module")
+def edadet_file(tmp_path_factory):
+    return save_lively(tmp_path_factory.mktemp("edadet") / "model.safetensors", edadet_config(masks=True))
+
+
+def test_folded_detections_are_objectness_times_the_best_class_s_score(edadet_file):
+    model, image, prompts = lively(edadet_config(masks=True)), picture(128, 128), [f"thing {n}" for n in range(50)]
+    model.prepare_training(prompts, torch.device("cpu"))
+    batch = make_batch(image[None, ..., ::-1].copy(), [], len(prompts))
+    with torch.no_grad():
+        proposals, semantics = model.perceive(batch.images())
+        maps = model.classifier.log_map(semantics.views, model._training_classes(batch)).exp()
+        scores, labels = model.classifier.pooling.all_scores(maps[0], proposals.corners()[0]).max(1)
+    scores, order = (scores * proposals.objectness[0].sigmoid()).sort(descending=True)
+    found = Detector(edadet_file, prompts, score_thr=0, precision="fp32")(image)
+    rows = [np.abs(scores.numpy() - score).argmin() for score in found.confidence]
+    assert rows[0] == 0
+    np.testing.assert_allclose(found.confidence, scores[rows], rtol=1e-3)
+    np.testing.assert_allclose(found.xyxy, proposals.corners()[0, order[rows]] * 128, atol=0.01)
+    assert found.class_id.tolist() == labels[order[rows]].tolist()
+
+
+def test_a_single_prompt_competes_with_the_background_and_nothing_may_pass(edadet_file):
+    image = picture(200, 90)
+    assert len(Detector(edadet_file, "cat", score_thr=0)(image)) > 0
+    assert len(Detector(edadet_file, "cat", score_thr=0.25)(image)) == 0
+
+
+@pytest.mark.parametrize("baked", [True, False])
+def test_an_onnx_export_gives_pytorch_s_detections_at_any_batch_size(edadet_file, tmp_path, baked):
+    import onnx
+
+    from openvocab.inference.export import export
+    from openvocab.inference.opening import open_torch_engine
+    from openvocab.text.vocabulary import Vocabulary
+
+    engine, prompts = open_torch_engine(edadet_file), [f"thing {n}" for n in range(3 if baked else 60)]
+    path = export(engine, tmp_path / "a.onnx", Vocabulary.of(prompts) if baked else None, standalone=baked)[-1]
+    assert {node.op_type for node in onnx.load(path).graph.node} <= TENSORRT_OPERATORS
+    pictures = [picture(1280, 720), picture(333, 500)]
+    expected = Detector(edadet_file, prompts, score_thr=1e-5, precision="fp32", square=True)(pictures)
+    exported = Detector(path, prompts, score_thr=1e-5, square=True)
+    exported.predictor.engine.batch_size = 2
+    for found, own in zip(exported(pictures), expected, strict=True):
+        assert_same_detections(found, own, score=1e-5)
+        assert (np.sort(found.mask.area) - np.sort(own.mask.area)).max() < 100
+
+
+def test_class_maps_are_saved_beside_the_boxes(edadet_file, model_file, tmp_path, cli, refused):
+    write_image(tmp_path / "a.png", picture(200, 90))
+    arguments = [tmp_path / "a.png", "--maps", "--save-dir", tmp_path / "out", "--prompts", *map(str, range(50))]
+    assert cli("predict", edadet_file, *arguments)[0] == 0
+    assert read_image(tmp_path / "out/a.map.png").shape == read_image(tmp_path / "out/a.png").shape == (90, 200, 3)
+    assert "dense alignment" in refused("predict", model_file, *arguments)
+
+
+@pytest.mark.parametrize("mode", ["prompts", "extend"])
+def test_frozen_fine_tuning_changes_nothing_for_other_prompts(edadet_file, shapes, tmp_path, cli, mode):
+    assert (
+        cli("finetune", edadet_file, shapes / "val.json", "--mode", mode, "--epochs", 2, "--work-dir", tmp_path)[0] == 0
+    )
+    for prompts, same in ((["cat", "dog"], True), (["red circle"], False)):
+        before, after = (
+            Detector(model, prompts, score_thr=0, precision="fp32")(picture(128, 128))
+            for model in (edadet_file, tmp_path / "model.safetensors")
+        )
+        assert np.array_equal(before.confidence, after.confidence) == same
+
+
+def test_edadet_zero_finds_what_is_there_and_nothing_that_is_absent():
+    """On a training photo, which the annotations say has these and none of the others."""
+    content = json.loads(shared("data/coco/annotations/train_boxes.json").read_text())
+    zebra = next(each["id"] for each in content["categories"] if each["name"] == "zebra")
+    truth = max(
+        (each for each in content["annotations"] if each["category_id"] == zebra), key=lambda each: each["area"]
+    )
+    file = next(each["file_name"] for each in content["images"] if each["id"] == truth["image_id"])
+    detector, path = Detector("edadet-zero", ["pizza", "zebra"], size=480), shared(f"data/coco/train2017/{file}")
+    found = detector(path)
+    assert set(found.data["class_name"]) == {"zebra"}
+    assert np.abs(found.xyxy - np.reshape(truth["bbox"], (2, 2)).cumsum(0).ravel()).max(1).min() < 30
+    detector.set_prompts("pizza")
+    assert len(detector(path)) == 0
