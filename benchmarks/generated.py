@@ -26,7 +26,8 @@ def write_annotations(path, images, boxes_an_image, classes, files=None, federat
             labels = (owners * 7 + random.integers(4, size=count)) % classes + 1
             boxes = random.uniform([0, 0, 16, 16], [440, 300, 200, 180], (count, 4)).round(2).tolist()
             lines = (
-                f'{{"id": {at}, "image_id": {owner}, "category_id": {label}, "iscrowd": 0, "bbox": {box}, "area": {box[2] * box[3]:.1f}}}'
+                f'{{"id": {at}, "image_id": {owner}, "category_id": {label}, '
+                f'"iscrowd": 0, "bbox": {box}, "area": {box[2] * box[3]:.1f}}}'
                 for at, (owner, label, box) in enumerate(
                     zip(owners.tolist(), labels.tolist(), boxes, strict=True), start + 1
                 )

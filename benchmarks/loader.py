@@ -11,12 +11,12 @@ from mmengine.config import Config
 from mmengine.registry import init_default_scope
 from mmyolo.registry import DATASETS
 
-from benchmarks.rivals import import_ultralytics
+from benchmarks.rivals import import_ultralytics, write_yolo_split
 from benchmarks.timing import describe_machine, median_times, report
 from openvocab.data.batch import collate
 from openvocab.data.dataset import open_dataset
 from openvocab.data.order import Draw
-from openvocab.data.samples import Augmentation, TrainingSamples, usable_regions
+from openvocab.data.samples import Augmentation, TrainingSamples
 
 SAMPLES = 135  # about a window, so that every round decodes one
 
@@ -27,15 +27,8 @@ def ours(dataset, window):
 
 
 def ultralytics(dataset, folder):
-    library, table, usable = import_ultralytics(), dataset.table, usable_regions(dataset.table)
-    for name in ("images", "labels"):
-        (folder / name).mkdir()
-    for row in range(len(table)):
-        (folder / f"images/{row}.jpg").symlink_to(dataset.path(row).absolute())
-        span = np.arange(len(usable))[table.region_slice(row)]
-        boxes = table.boxes[span[usable[span]]] / (dataset.size(row) * 2)
-        rows = np.column_stack([table.labels[span[usable[span]]], boxes[:, :2] + boxes[:, 2:] / 2, boxes[:, 2:]])
-        np.savetxt(folder / f"labels/{row}.txt", rows, "%g")
+    library, table = import_ultralytics(), dataset.table
+    write_yolo_split(dataset, folder)
     data = {"names": dict(enumerate(table.names)), "channels": 3}
     peer = library.data.build_yolo_dataset(library.cfg.get_cfg(), folder / "images", 16, data)
     return lambda at: len(peer[at % len(table)]["cls"])

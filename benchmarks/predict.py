@@ -103,6 +103,5 @@ if __name__ == "__main__":
             n: compare(options.size, n, Path(root, str(n)), options.exports, options.rounds) for n in options.prompts
         }
         times = median_times(defaults, 2 * options.rounds)
-    print(
-        f"Our time at {max(times)} prompts is {times[max(times)] / times[min(times)]:.2f} times that at {min(times)} (target 1.3)"
-    )
+    few, many = min(times), max(times)
+    print(f"Our time at {many} prompts is {times[many] / times[few]:.2f} times that at {few} (target 1.3)")

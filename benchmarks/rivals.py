@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 
+from openvocab.data.samples import usable_regions
 from openvocab.engine.jobs import read_config
 from openvocab.extras import import_quietly
 from openvocab.files import class_list
@@ -83,3 +84,15 @@ def peer(size, embeddings, image, score_thr=0.25, passing=100):
     for contrast in head.cv4:
         contrast.bias += shift
     return detector
+
+
+def write_yolo_split(dataset, folder):
+    table, usable = dataset.table, usable_regions(dataset.table)
+    for name in ("images", "labels"):
+        (folder / name).mkdir(parents=True)
+    for row in range(len(table)):
+        (folder / f"images/{row}.jpg").write_bytes(dataset.path(row).read_bytes())
+        span = table.region_slice(row)
+        boxes = table.boxes[span][usable[span]] / (dataset.size(row) * 2)
+        rows = np.column_stack([table.labels[span][usable[span]], boxes[:, :2] + boxes[:, 2:] / 2, boxes[:, 2:]])
+        np.savetxt(folder / f"labels/{row}.txt", rows, "%g")

@@ -24,10 +24,10 @@ def alone(function, *arguments):
 def _measured(function, *arguments):
     started = time.perf_counter()
     result = function(*arguments)
-    return result, time.perf_counter() - started, _status("VmHWM") / 2**20
+    return result, time.perf_counter() - started, status("VmHWM") / 2**20
 
 
-def _status(field):
+def status(field):
     return next(
         int(line.split()[1]) for line in Path("/proc/self/status").read_text().splitlines() if line.startswith(field)
     )
@@ -131,9 +131,8 @@ def fixed_ap(folder):
     print(
         f"Fixed AP: {seconds:.1f} s and {peak:.2f} GB (target 2) against {their_seconds:.0f} s and {their_peak:.1f} GB"
     )
-    print(
-        f"{their_seconds / seconds:.0f} times (target 30); the largest difference is {max(abs(ours[k] - theirs[k]) for k in theirs):.1e}"
-    )
+    difference = max(abs(ours[name] - theirs[name]) for name in theirs)
+    print(f"{their_seconds / seconds:.0f} times (target 30); the largest difference is {difference:.1e}")
 
 
 if __name__ == "__main__":

@@ -8,7 +8,6 @@ from mmengine.registry import MODELS
 from torch import Tensor, nn
 from torchvision.ops import box_iou
 
-from edadet import alignment, baselines, dense_clip, joined_clip, rpn  # noqa: F401
 from edadet.classifier import Classes, Classifier, Semantics
 from edadet.folding import FoldedEdaDet, added_features
 from edadet.masks import MaskHead
@@ -145,7 +144,7 @@ class EdaDet(OpenVocabularyDetector):
         log_maps = self.classifier.log_map(views, self._training_classes(batch), added_features(self.extensions, views))
         count, named = batch.prompt_ids.shape[1], (matched >= 0) & (batch.labels >= 0)
         with_alarms = self._training_background is not None and batch.unknown is None
-        with_alarms = with_alarms and count < (self.background and self.background.below or count + 1)
+        with_alarms = with_alarms and count < ((self.background and self.background.below) or count + 1)
         total = 0 * log_maps[:, 0, 0, 0].sum()  # every rank must use every parameter
         per_box = (each.split(batch.counts) for each in (matched, batch.labels, named))
         pictures = zip(log_maps, proposals.corners().detach(), proposals.objectness.detach(), strict=True)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from copy import deepcopy
 from itertools import pairwise
-from typing import Any
+from typing import Any, cast
 
 import torch
 from open_clip.modified_resnet import ModifiedResNet
@@ -28,7 +28,7 @@ def fuse_resnet_norms(root: nn.Module) -> None:
         for module in list(network.modules()) if isinstance(network, ResNet | ModifiedResNet) else ():
             for (conv_name, conv), (norm_name, norm) in pairwise(list(module.named_children())):
                 if isinstance(conv, nn.Conv2d) and hasattr(norm, "running_var"):
-                    setattr(module, conv_name, nn.utils.fuse_conv_bn_eval(conv, norm))
+                    setattr(module, conv_name, nn.utils.fuse_conv_bn_eval(conv, cast(nn.BatchNorm2d, norm)))
                     setattr(module, norm_name, nn.Identity())
 
 

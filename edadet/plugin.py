@@ -39,7 +39,7 @@ def _load_zero() -> Any:
 
 
 PLUGIN = Plugin(
-    parts=("edadet.detector",),
+    parts=tuple(f"edadet.{name}" for name in ("detector", "alignment", "baselines", "joined_clip", "rpn")),
     named_models={
         "edadet-zero": NamedModel("800 pixels; DETR's proposals, which have seen COCO, and dense CLIP", _load_zero)
     },

@@ -80,7 +80,7 @@ class AnchorProposer(Proposer):
         ]
         logits, deltas = map(list, zip(*proposals.auxiliary, strict=True))
         losses = self.head.loss_by_feat(logits, deltas, targets, _metas(*batch.pixels.shape[:3]))
-        return {name: sum(levels) for name, levels in losses.items()}, matched
+        return {name: torch.stack(levels).sum() for name, levels in losses.items()}, matched
 
 
 def _metas(count: int, height: int, width: int) -> list[dict[str, Any]]:

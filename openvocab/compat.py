@@ -14,6 +14,8 @@ import mmengine.hub.hub
 import torch
 import torchvision
 
+from openvocab.files import CONFIGS
+
 
 class _OperatorsWithoutKernels(types.ModuleType):
     """Stands in for `mmcv._ext`, which `mmdet.models` imports and mmcv-lite lacks."""
@@ -48,8 +50,18 @@ def _find_packages_without_pkg_resources() -> None:
         module.get_installed_path = lambda package: str(Path(importlib.import_module(package).__path__[0]))
 
 
+def _find_our_configs() -> None:
+    """`_base_ = "openvocab::..."` names a packaged config. MMEngine knows only OpenMMLab's own packages."""
+    find, prefix = mmengine.config.Config._get_cfg_path, "openvocab::"
+    mmengine.config.Config._get_cfg_path = staticmethod(
+        lambda path, parent: find(path.replace(prefix, f"{CONFIGS}/"), parent)
+    )
+
+
 # These releases use interfaces that PyTorch has deprecated, and users can do nothing about it.
 for _category in (FutureWarning, DeprecationWarning):
     warnings.filterwarnings("ignore", category=_category, module=r"(mmengine|mmcv|mmdet|mmyolo|torch\.jit)\.")
+warnings.filterwarnings("ignore", "torch.meshgrid: in an upcoming release")
 _supply_operators()
 _find_packages_without_pkg_resources()
+_find_our_configs()

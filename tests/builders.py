@@ -76,6 +76,7 @@ def lively(config, seed=0):
     model = build_detector(config)
     with torch.no_grad():
         if config["type"] == "EdaDet":
+            model.proposer.detr.level_embed.normal_()  # MMDetection leaves it as it finds the memory
             return model.eval()
         for name, parameter in model.named_parameters():
             if "guide_fc.weight" in name or name == "learned.weight":

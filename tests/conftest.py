@@ -1,4 +1,6 @@
 import os
+import shutil
+from pathlib import Path
 
 import pytest
 
@@ -26,6 +28,14 @@ def model_file(tmp_path_factory):
     from tests.builders import save_lively, yolo_config
 
     return save_lively(tmp_path_factory.mktemp("model") / "model.safetensors", yolo_config(masks=True))
+
+
+@pytest.fixture(scope="session")
+def stored(tmp_path_factory):
+    """A folder of the files that format version 1 wrote."""
+    folder = tmp_path_factory.mktemp("stored")
+    shutil.unpack_archive(Path(__file__).parent / "stored/1.zip", folder)
+    return folder
 
 
 @pytest.fixture

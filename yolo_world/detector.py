@@ -9,7 +9,6 @@ from torch import Tensor
 
 from openvocab.data.batch import Batch
 from openvocab.models.base import OpenVocabularyDetector
-from yolo_world import loss, neck  # noqa: F401
 from yolo_world.folding import FoldedYOLOWorld
 from yolo_world.head import Predictions
 

@@ -41,11 +41,12 @@ def raised_floor(logits: Tensor, images: Tensor, batch_size: int) -> Tensor:
     It is found by counting groups' maxima above some fixed levels, which is far cheaper than a top-k.
     logits: (N, P) at anchors of the (N,) images. Gives (N, 1).
     """
-    levels, groups = torch.arange(-10, 4, 0.5, device=logits.device), logits.shape[1] // _PROMPTS_A_GROUP
-    maxima = logits[:, : groups * _PROMPTS_A_GROUP].reshape(logits.shape[0], groups, _PROMPTS_A_GROUP).amax(2)
+    levels, groups = torch.arange(-10, 4, 0.5, device=logits.device), logits.shape[1] // _PROMPTS_A_GROUP + 1
+    padded = functional.pad(logits, (0, _PROMPTS_A_GROUP), value=-100)  # ONNX can't reshape to no groups
+    maxima = padded[:, : groups * _PROMPTS_A_GROUP].reshape(logits.shape[0], groups, _PROMPTS_A_GROUP).amax(2)
     counts = (maxima[:, None] > levels[:, None]).float().sum(2)
     owned = (torch.arange(batch_size, device=logits.device)[:, None] == images).float()
-    enough = (owned[:, :, None] * counts).sum(1) >= MAX_CANDIDATES
+    enough = (owned[:, :, None] * counts[None]).sum(1) >= MAX_CANDIDATES
     return torch.where(enough, levels, -torch.inf).amax(1, keepdim=True)[images]
 
 
@@ -74,10 +75,11 @@ class FoldedYOLOWorld(FoldedDetector):
         self, backbone: nn.Module, neck: Any, head: YOLOWorldHead, learned: LearnedPrompts, blank: Tensor
     ) -> None:
         super().__init__()
+        self.head: Any
         self.backbone, self.neck, self.head = deepcopy((backbone, neck, head))
         self.eval()  # MMYOLO's modules return nothing from it
         fuse_batch_norms(self)
-        self.classifiers = nn.ModuleList(map(FoldedClassifier, self.head.cls_preds, self.head.cls_contrasts))
+        self.classifiers: Any = nn.ModuleList(map(FoldedClassifier, self.head.cls_preds, self.head.cls_contrasts))
         del self.head.cls_preds, self.head.cls_contrasts
         self.split, self.blank = learned.split, blank.to(learned.zeros.device)
         stem = next(each for each in self.backbone.modules() if isinstance(each, nn.Conv2d))
@@ -90,7 +92,8 @@ class FoldedYOLOWorld(FoldedDetector):
         self.to(dtype)
 
     def fold(self, embeddings: Tensor) -> dict[str, Tensor]:
-        prompts, vocabulary = self.split(embeddings), {}
+        prompts = self.split(embeddings)
+        vocabulary: dict[str, Tensor] = {}
         if hasattr(self.neck, "guides"):
             count = torch.as_tensor(embeddings.shape[0])
             text = torch.cat([prompts.text, self.blank])[: count + (count < TRAINING_VOCABULARY).long()]

@@ -52,7 +52,7 @@ def cell_anchors(x: Tensor, stride: int) -> Tensor:
     return torch.stack([xs + 0.5, ys + 0.5, torch.ones_like(xs)], 2).flatten(0, 1) * stride
 
 
-def by_anchor(branches: Sequence[nn.Module] | nn.ModuleList, maps: Sequence[Tensor]) -> Tensor:
+def by_anchor(branches: Any, maps: Sequence[Tensor]) -> Tensor:
     """Each level's branch on its map, as (B, A, channels)."""
     return torch.cat([branch(x).flatten(2).mT for branch, x in zip(branches, maps, strict=True)], 1)
 

@@ -16,6 +16,8 @@ from mmyolo.models.layers import CSPLayerWithTwoConv
 from mmyolo.models.necks import YOLOv8PAFPN
 from mmyolo.models.utils import make_divisible
 
+from openvocab.errors import UserError
+
 HEAD_WIDTH = 32
 _PRODUCTS_A_TILE = {"cpu": 1 << 19}  # what stays in a core's cache
 _PRODUCTS_ELSEWHERE = 1 << 27
@@ -48,6 +50,8 @@ class MaxSigmoidAttention(nn.Module):
 
     def __init__(self, channels: int, text_width: int, norm_cfg: dict[str, Any]) -> None:
         super().__init__()
+        if channels % HEAD_WIDTH:
+            raise UserError("RepVL-PAN's heads have 32 channels each, so `widen_factor` must be a multiple of 0.25.")
         self.heads = channels // HEAD_WIDTH
         self.bias = nn.Parameter(torch.zeros(self.heads))
         self.guide_fc = nn.Linear(text_width, channels)

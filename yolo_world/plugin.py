@@ -61,7 +61,7 @@ def _named(name: str, file: str) -> NamedModel:
 
 
 PLUGIN = Plugin(
-    parts=("yolo_world.detector",),
+    parts=("yolo_world.detector", "yolo_world.neck", "yolo_world.loss"),
     named_models={f"yolo-world-{name}": _named(name, file) for name, file in FILES.items()},
     convert=_convert,
 )

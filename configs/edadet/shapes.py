@@ -16,5 +16,5 @@ train_dataloader = dict(
 )
 val_dataloader = test_dataloader = dict(batch_size=16, dataset=dict(annotations="data/shapes/val.json"))
 val_evaluator = test_evaluator = dict(protocol="coco")
-train_cfg = dict(max_epochs=10, val_interval=2)
+train_cfg = dict(max_epochs=4, val_interval=4)
 optim_wrapper = dict(optimizer=dict(lr=1e-3), paramwise_cfg=dict(custom_keys=dict(backbone=dict(lr_mult=0.2))))

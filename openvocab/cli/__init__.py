@@ -9,6 +9,11 @@ from collections.abc import Sequence
 from openvocab.cli import datasets, models, prediction, training
 from openvocab.errors import UserError
 
+_HEADLESS_OPENCV = (
+    "opencv-python needs graphics libraries that this machine lacks. Run: "
+    "pip uninstall -y opencv-python && pip install --force-reinstall --no-deps opencv-python-headless"
+)
+
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Gives the exit status: 2 for a user's mistake, and 1 if some inputs were skipped."""
@@ -27,6 +32,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except OSError as error:
         where = f"{error.filename2 or error.filename}: " if error.filename else ""
         print(f"openvocab: {where}{error.strerror or error}.", file=sys.stderr)
+    except ImportError as error:
+        if not any(library in str(error) for library in ("libGL", "libglib", "libgthread", "libxcb")):
+            raise
+        print(f"openvocab: {_HEADLESS_OPENCV}", file=sys.stderr)
     except KeyboardInterrupt:
         print("openvocab: interrupted.", file=sys.stderr)
         return 128 + signal.SIGINT

@@ -1,7 +1,7 @@
 """A batch of training samples, as detectors receive it."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -49,12 +49,12 @@ class Batch(NamedTuple):
     skipped: list[str]
 
     def to(self, device: torch.device) -> "Batch":
-        moved = {
+        moved: dict[str, Any] = {
             name: value.to(device, non_blocking=True)
             for name, value in self._asdict().items()
-            if torch.is_tensor(value)
+            if torch.is_tensor(value) and name != "prompt_ids"
         }
-        return self._replace(**moved | {"prompt_ids": self.prompt_ids})
+        return self._replace(**moved)
 
     def images(self) -> Tensor:
         """(B, 3, H, W) RGB in [0, 1] with the colours jittered, in channels-last layout."""

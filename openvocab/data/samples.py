@@ -206,8 +206,8 @@ class TrainingSamples:
         if self.masks:
             masks = np.zeros((len(kept), self.size // MASK_STRIDE, self.size // MASK_STRIDE), np.uint8)
             for target, at in zip(masks, kept, strict=True):
-                if regions.masks[at] is not None:
-                    target[:] = regions.masks[at]
+                if (mask := regions.masks[at]) is not None:
+                    target[:] = mask
         return Sample(
             pixels=pixels,
             colour=colour_matrix(self.augmentation.hsv, random),
@@ -256,7 +256,9 @@ def _repeats(table: AnnotationTable, threshold: float) -> np.ndarray:
 
 def _mirrored(sample: Sample) -> Sample:
     def mirror(boxes: np.ndarray) -> np.ndarray:
-        return boxes[:, [2, 1, 0, 3]] * np.float32([-1, 1, -1, 1]) + np.float32([1, 0, 1, 0]) * sample.pixels.shape[1]
+        mirrored = boxes.copy()
+        mirrored[:, [0, 2]] = sample.pixels.shape[1] - boxes[:, [2, 0]]
+        return mirrored
 
     return sample._replace(
         pixels=cv2.flip(sample.pixels, 1),

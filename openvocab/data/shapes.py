@@ -49,7 +49,8 @@ def draw_split(
     """
     random = np.random.default_rng(seed)
     looks = list(classes.values())
-    images, annotations = [], []
+    images = []
+    annotations: list[dict[str, Any]] = []
     for image_id in range(count):
         picture = np.clip(random.normal(random.uniform(70, 160), 6, (size, size, 3)), 0, 255).astype(np.uint8)
         for cell in random.choice(4, random.integers(2, 5), replace=False):  # one to a quarter, so none overlap

@@ -68,7 +68,7 @@ def train(config: Config, work_dir: PathLike | None = None) -> OpenVocabRunner:
 @_explaining_config_mistakes()
 def test(config: Config, model: PathLike, work_dir: PathLike | None = None) -> dict[str, Any]:
     """The whole of `model` must fit the config, whatever its training was allowed to leave out."""
-    for key in (*_TRAINING_KEYS, "load_fresh", "load_dropped"):
+    for key in (*_TRAINING_KEYS, "val_dataloader", "val_cfg", "val_evaluator", "load_fresh", "load_dropped"):
         config.pop(key, None)
     config.custom_hooks = [hook for hook in config.get("custom_hooks", ()) if hook.get("type") != "EMAHook"]
     config.load_from = str(model)

@@ -80,7 +80,7 @@ def _precisions(precision: np.ndarray, groups: dict[str, np.ndarray]) -> dict[st
 
 def _groups(table: AnnotationTable, protocol: Protocol, labels: np.ndarray) -> dict[str, np.ndarray]:
     """For each metric over some of the classes, which of `labels` those are."""
-    groups = {}
+    groups: dict[str, np.ndarray] = {}
     if protocol.federated:
         frequencies = np.array(table.classes["frequency"].to_pylist(), object)[labels]
         groups |= {f"AP{frequency}": frequencies == frequency for frequency in "rcf"}
@@ -111,7 +111,7 @@ def _match(table: AnnotationTable, results: Results, protocol: Protocol, labels:
     truth = _ground_truth(table, image_ids, protocol, iou_type)
     detections: Any = np.column_stack([image_ids[results.rows], results.boxes, results.scores, results.labels + 1])
     if iou_type == "segm":  # without the box, so that a detection's area is its mask's
-        masks = [] if results.masks is None else results.masks
+        masks: Any = [] if results.masks is None else results.masks
         detections = [
             {"image_id": int(row[0]), "score": row[5], "category_id": int(row[6]), "segmentation": mask}
             for row, mask in zip(detections.tolist(), masks, strict=True)
@@ -134,7 +134,7 @@ def _ground_truth(table: AnnotationTable, image_ids: np.ndarray, protocol: Proto
             image[theirs] = [label + 1 for label in image.pop(ours) or ()]
     categories = [{"id": label + 1, "name": str(label)} for label in range(len(table.names))]
     owners, area = table.regions["image"].to_numpy(), table.regions["area"].to_numpy()
-    masks = None
+    masks: Any = None
     if iou_type == "segm":
         parsed = [parse_mask(text) for text in table.regions["mask"].to_pylist()]
         if not any(parsed):

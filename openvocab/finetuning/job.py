@@ -99,7 +99,9 @@ def choose_splits(data: Path, images: Path | None) -> tuple[dict[str, dict[str, 
             f"{data} has several splits to train on: {', '.join(s.name for s in candidates)}. Name one file."
         )
     chosen, others = candidates[0], [split for split in val if split is not candidates[0]]
-    shared = {"annotations": str(data.absolute())} | ({"images": str(images.absolute())} if images else {})
+    shared: dict[str, Any] = {"annotations": str(data.absolute())} | (
+        {"images": str(images.absolute())} if images else {}
+    )
     training = shared | {"split": chosen.name}
     if others:
         validation = shared | {"split": others[0].name}
@@ -109,5 +111,8 @@ def choose_splits(data: Path, images: Path | None) -> tuple[dict[str, dict[str, 
             "train": training,
             "val": training,
         }, "Too few images to hold any out: scores are on the training images."
-    parts = {"train": training | {"part": (0, _TRAINING_SHARE)}, "val": training | {"part": (_TRAINING_SHARE, 1)}}
+    parts: dict[str, Any] = {
+        "train": training | {"part": (0, _TRAINING_SHARE)},
+        "val": training | {"part": (_TRAINING_SHARE, 1)},
+    }
     return parts, f"Trained on {_TRAINING_SHARE:.0%} of {chosen.name}, validated on the rest."

@@ -51,7 +51,7 @@ def write_report(
     page = template.render(
         facts=facts,
         sources=[evaluator.dataset.table.source for evaluator in evaluators],
-        before=before and [outcome.scores for outcome in before],
+        before=[outcome.scores for outcome in before or ()],
         after=[outcome.scores for outcome in after],
         best=best,
         curves=_curves(records),

@@ -29,7 +29,8 @@ class Candidates(NamedTuple):
 
     def take(self, rows: Array) -> "Candidates":
         coefficients = None if self.coefficients is None else self.coefficients[rows]
-        return Candidates(*(column[rows] for column in self[:4]), coefficients, self.prototypes)
+        images, labels, scores, boxes = (column[rows] for column in self[:4])
+        return Candidates(images, labels, scores, boxes, coefficients, self.prototypes)
 
 
 def select(candidates: Candidates, suppress: Suppress, iou: float, limit: int) -> Candidates:

@@ -19,7 +19,7 @@ def as_detections(found: Found, names: Sequence[str]) -> Any:
 
 
 def draw(image: np.ndarray, found: Found, names: Sequence[str], score_thr: float = 0.0) -> np.ndarray:
-    """A copy of the BGR image with the detections above `score_thr`. Scores of 1, as annotations have, are not shown."""
+    """A copy of the BGR image with the detections above `score_thr`. An annotation's score of 1 is not shown."""
     import supervision
 
     detections = as_detections(found, names)[found.scores > score_thr]
@@ -46,7 +46,7 @@ def draw_class_map(image: np.ndarray, labels: np.ndarray, names: Sequence[str]) 
     areas = (np.pad(labels == label, 1).astype(np.uint8) for label in named)
     middles = [cv2.minMaxLoc(cv2.distanceTransform(area, cv2.DIST_L2, 3))[3] * 2 for area in areas]
     places = supervision.Detections(np.array(middles, float).reshape(-1, 4), class_id=named)
-    return _write(picture, places, [names[label] for label in named])
+    return _write(picture, places, [names[label] for label in named.tolist()])
 
 
 def _write(picture: np.ndarray, detections: Any, texts: list[str]) -> np.ndarray:

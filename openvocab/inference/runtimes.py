@@ -65,7 +65,10 @@ class OpenVinoGraph:
             self.metadata: str = self.model.get_rt_info(["framework", METADATA_KEY]).astype(str)
         except RuntimeError as error:
             raise _damaged(path) from error
-        precision = ("bf16" if has_native_bf16() else "fp32") if precision == "auto" else precision
+        if any(op.get_type_name() in ("FakeQuantize", "DequantizeLinear") for op in self.model.get_ops()):
+            precision = "fp32"  # for what is not INT8: OpenVINO lacks kernels for some mixtures with bf16
+        elif precision == "auto":
+            precision = "bf16" if has_native_bf16() else "fp32"
         self.settings = {
             "INFERENCE_PRECISION_HINT": precision.replace("fp", "f"),
             "INFERENCE_NUM_THREADS": core_count(),

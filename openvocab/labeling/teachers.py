@@ -81,6 +81,6 @@ class OwlVitTeacher:
             queries = torch.from_numpy(self.cache.embed(own, self._encode)).to(self.device)
             scores = model.class_predictor(own_tokens[None], queries[None])[0][0].sigmoid() * queries.any(1)
             places, labels = (scores > self.score_thr).nonzero().T
-            pixels = boxes[places].cpu().numpy() * np.float32(image.shape[1::-1] * 2)
+            pixels = boxes[places].cpu().numpy() * np.array(image.shape[1::-1] * 2, np.float32)
             found.append(Found(pixels, scores[places, labels].cpu().numpy(), labels.cpu().numpy()))
         return found

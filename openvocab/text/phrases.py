@@ -4,10 +4,10 @@ import re
 from typing import NamedTuple
 
 # Words that the chunker takes for nouns, and that name no object.
-_NO_OBJECTS = frozenset(
-    "photo picture image view close closeup front side top bottom middle back left right background foreground "
-    "distance group couple pair bunch lot lots row kind type variety number something someone day night time".split()
-)
+_NO_OBJECTS = """
+photo picture image view close closeup front side top bottom middle back left right background foreground
+distance group couple pair bunch lot lots row kind type variety number something someone day night time
+""".split()
 
 
 class Phrase(NamedTuple):

@@ -45,7 +45,7 @@ class _Annotation(msgspec.Struct, gc=False):
     category_id: Id | None = None
     area: float | None = None
     iscrowd: bool | None = None
-    segmentation: msgspec.Raw = msgspec.Raw(b"null")  # noqa: RUF009
+    segmentation: msgspec.Raw = msgspec.Raw(b"null")
     tokens_positive: list[tuple[int, int]] | None = None
 
 

@@ -69,7 +69,9 @@ def _read(folder: Path, members: list[Path], parse: Any) -> AnnotationTable:
     for picture in filter(is_image_name, sorted(folder.rglob("*"))):
         pictures[comparable_name(picture.stem)].append(picture)
 
-    faults, images, regions = Faults(), defaultdict(list), defaultdict(list)
+    faults = Faults()
+    images: dict[str, list[Any]] = defaultdict(list)
+    regions: dict[str, list[Any]] = defaultdict(list)
     for file in members:
         root = roots[file]
         if isinstance(root, str):

@@ -94,7 +94,9 @@ def _label_file(picture: Path) -> Path | None:
 
 def _read(file: Path, names: dict[int, str], pairs: list[tuple[Path, Path | None]]) -> AnnotationTable:
     labels = {id_: label for label, id_ in enumerate(names)}
-    faults, images, regions = Faults(), defaultdict(list), defaultdict(list)
+    faults = Faults()
+    images: dict[str, list[Any]] = defaultdict(list)
+    regions: dict[str, list[Any]] = defaultdict(list)
     for picture, label_file in pairs:
         text = read_text(label_file) if label_file else ""
         lines = [(number, line) for number, line in enumerate(text.splitlines(), 1) if line.strip()]

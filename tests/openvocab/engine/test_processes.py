@@ -12,7 +12,7 @@ import torch
 from openvocab.engine import jobs
 from openvocab.engine.launch import find_launcher
 from openvocab.models.loading import load_model
-from tests.builders import write_config
+from tests.builders import edadet_config, write_config
 from tests.shared import ROOT
 
 ENVIRONMENT = {"PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo"}
@@ -116,6 +116,19 @@ def test_a_killed_run_resumes_to_the_same_weights(tmp_path, shapes):
         assert status == 0, errors
     resumed, whole = (load_model(folder / "model.safetensors").state for folder in (work, tmp_path / "left alone"))
     torch.testing.assert_close(resumed, whole, rtol=0, atol=0)
+
+
+def test_edadet_trains_under_torchrun_and_resumes(tmp_path, shapes):
+    model = edadet_config(masks=True, input_size=64, _delete_=True)
+    config = witnessed(tmp_path, shapes)
+    config.write_text(f"{config.read_text()}\nmodel, default_scope = {model!r}, 'mmdet'")
+    jobs.train(jobs.read_config(config, ["train_cfg.max_epochs=1"]), tmp_path)
+    ranks = torchrun(free_port(), "--nproc-per-node", 2)
+    status, errors = finish(start(*ranks, "tools/train.py", config, "--work-dir", tmp_path, "--resume"))
+    assert status == 0, errors
+    first, second = (torch.load(tmp_path / f"rank{rank}.pt")["weights"] for rank in range(2))
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+    assert torch.load(tmp_path / "epoch_2.pth")["meta"]["iter"] == 12
 
 
 def test_a_slurm_allocation_without_srun_is_one_process(monkeypatch):

@@ -22,7 +22,7 @@ class AtStep(Hook):
         self.step, self.action = step, action
 
     def before_train_iter(self, runner, batch_idx, data_batch=None):
-        if self.action == "poison" and runner.iter >= self.step or self.action == "once" and runner.iter == self.step:
+        if runner.iter == self.step or (self.action == "poison" and runner.iter > self.step):
             data_batch[0].colour.fill_(torch.nan)
 
 

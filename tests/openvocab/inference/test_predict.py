@@ -118,15 +118,15 @@ def test_a_full_disk_or_ctrl_c_leaves_the_earlier_file(folder, tmp_path, model_f
     assert not list(tmp_path.glob(".partial*"))
 
 
-def test_huge_inputs_are_refused_under_a_cap_on_memory_and_time(tmp_path, shapes):
+def test_huge_inputs_are_refused_under_a_cap_on_memory_and_time(tmp_path, stored):
     png = bytearray(cv2.imencode(".png", picture(8, 8))[1])
     png[16:24] = struct.pack(">II", 60_000, 60_000)
     png[29:33] = struct.pack(">I", zlib.crc32(png[12:29]))
     (tmp_path / "huge.png").write_bytes(png)
     (tmp_path / "many.txt").write_text("dog\n" * 1_000_000)
     (tmp_path / "deep.json").write_text('{"images": [], "info": ' + "[" * 1_000_000 + "]" * 1_000_000 + "}")
-    capped = "import resource as r, sys; r.setrlimit(r.RLIMIT_DATA, (1 << 30,) * 2); from openvocab.cli import main; sys.exit(main())"
-    model = Path(__file__).parents[2] / "stored/1/export.onnx"
+    capped = "import resource as r; r.setrlimit(r.RLIMIT_DATA, (1 << 30,) * 2); import openvocab.__main__"
+    model = stored / "export.onnx"
     for message, arguments in {
         "more than 178,956,970 pixels": ["predict", model, "huge.png"],
         "limit is 100,000": ["predict", model, "huge.png", "--prompts-file", "many.txt"],

@@ -48,7 +48,7 @@ def test_cached_prompts_need_no_tower_and_a_missing_one_is_explained(encoder, mo
 
     monkeypatch.setattr(open_clip, "create_model", offline)
     np.testing.assert_array_equal(ClipTextEncoder().embed(["cat", "dog", "cat"]), expected[[1, 0, 1]])
-    with pytest.raises(UserError, match="Could not load the CLIP model .*no network"):
+    with pytest.raises(UserError, match=r"Could not load the CLIP model .*no network"):
         ClipTextEncoder().embed(["never seen"])
 
 

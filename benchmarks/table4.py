@@ -1,0 +1,134 @@
+"""EdaDet's Table 4 at a small scale: only the classifier is trained, on a frozen public DETR that has seen all boxes.
+
+The backbone, the proposals and CLIP's features are computed once and kept in memory, about 6 MB an image.
+"""
+
+import argparse
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from mmengine.registry import MODELS
+from torch.nn import functional
+from torchvision.ops import box_convert
+from tqdm import tqdm
+
+from edadet.classifier import Classes
+from edadet.dense_clip import ClipFeatures
+from edadet.folding import fuse_resnet_norms
+from edadet.proposals import Proposals
+from openvocab.data.classes import base_and_novel
+from openvocab.data.dataset import open_dataset
+from openvocab.data.samples import usable_regions
+from openvocab.engine.jobs import read_config
+from openvocab.evaluation.metrics import score
+from openvocab.evaluation.protocols import PROTOCOLS
+from openvocab.evaluation.results import Results
+from openvocab.hardware import choose_dtype
+from openvocab.inference.letterbox import Letterbox
+from openvocab.models.loading import load_model
+
+ROWS = ["row1_text_classifier", "row2_decoupled", "row3_ensembled", "row411_all_bins", "row412_top49", "row413_top144"]
+ROWS += ["row414_with_clip", "../coco/edadet", "row43_conv2", "row44_conv3"]
+DTYPE = choose_dtype("auto", torch.device("cpu"))
+
+
+class Seen(NamedTuple):
+    """matched, labels: the proposal and the class of each base object."""
+
+    letterbox: Letterbox
+    proposals: Proposals
+    clip: ClipFeatures
+    matched: torch.Tensor
+    labels: torch.Tensor
+
+
+@torch.no_grad()
+def look(dataset, proposer, clip, size):
+    table, usable = dataset.table, usable_regions(dataset.table)
+    for row in tqdm(range(len(table)), disable=None):
+        image, span = dataset.read_image(row), table.region_slice(row)
+        letterbox = Letterbox.fit(image, size, square=False)
+        pixels = torch.from_numpy(letterbox.apply(image)).flip(2)[None].permute(0, 3, 1, 2) / 255
+        found = proposer(pixels)
+        boxes = letterbox.to_canvas(table.boxes[span][usable[span]].reshape(-1, 2, 2).cumsum(1)) / (
+            letterbox.canvas * 2
+        )
+        targets = box_convert(torch.from_numpy(boxes).float(), "xyxy", "cxcywh")
+        matched, objects = proposer.criterion.match(found.objectness[0], found.boxes[0], targets)
+        stages = [functional.avg_pool2d(found.stages[0], 2).to(DTYPE), found.stages[1].to(DTYPE)]
+        labels = torch.from_numpy(table.labels[span][usable[span]]).long()[objects]
+        yield Seen(letterbox, found._replace(stages=stages, auxiliary=[]), clip(pixels), matched, labels)
+
+
+def log_map(classifier, seen, text):
+    with torch.autocast("cpu", DTYPE, enabled=torch.float32 != DTYPE):
+        semantics = classifier.semantics(None, seen.proposals, lambda _: seen.clip)
+    classes = Classes(text[None] / classifier.temperature, torch.zeros(1, len(text)), None)
+    return classifier.log_map(semantics.views, classes), sum(semantics.losses.values())
+
+
+def train(classifier, pictures, text, epochs):
+    pictures = [each for each in pictures if len(each.labels)]
+    groups = [
+        {"params": [each], "lr": 1e-4 if name.startswith("layers") else 1e-3}
+        for name, each in classifier.named_parameters()
+    ]
+    optimizer = torch.optim.AdamW(groups, weight_decay=1e-4, fused=True)
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0.01, epochs * len(pictures))
+    for at in torch.cat([torch.randperm(len(pictures)) for _ in range(epochs)]):
+        seen = pictures[at]
+        maps, alignment = log_map(classifier.train(), seen, text)
+        log_scores = classifier.log_scores(maps[0], seen.proposals.corners()[0], seen.matched)
+        optimizer.zero_grad()
+        (2 * functional.nll_loss(log_scores, seen.labels) + alignment).backward()
+        torch.nn.utils.clip_grad_norm_(classifier.parameters(), 0.1)
+        optimizer.step()
+        schedule.step()
+
+
+@torch.no_grad()
+def evaluate(name, classifier, pictures, text, table):
+    parts = []
+    for row, seen in enumerate(pictures):
+        boxes, objectness = seen.proposals.corners(), seen.proposals.objectness.sigmoid()
+        maps = log_map(classifier.eval(), seen, text)[0]
+        _, chosen, labels, scores = (
+            each.numpy() for each in classifier.detections(maps, boxes, objectness, torch.tensor(1e-3))
+        )
+        corners = seen.letterbox.to_original(boxes[0].numpy()[chosen] * (seen.letterbox.canvas * 2)).reshape(-1, 2, 2)
+        parts.append(
+            Results(np.full(len(scores), row), labels, scores, np.diff(corners, axis=1, prepend=0).reshape(-1, 4))
+        )
+    metrics = score(table, Results.join(parts), PROTOCOLS["ov-coco"], ("bbox",)).metrics
+    print(f"{name}: base AP50 {metrics['AP50_base']:.3f}, novel AP50 {metrics['AP50_novel']:.3f}", flush=True)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    for argument in ("train", "train_images", "val", "val_images"):
+        parser.add_argument(argument)
+    parser.add_argument("--size", type=int, default=512)
+    parser.add_argument("--epochs", type=int, default=2)
+    options = parser.parse_args()
+    training = open_dataset(options.train, options.train_images, classes="base")
+    validation = open_dataset(options.val, options.val_images, classes="base+novel")
+    proposer, clip = load_model("edadet-zero").build().proposer, MODELS.build({"type": "OpenClipDense"})
+    for frozen in (proposer.backbone, clip):
+        fuse_resnet_norms(frozen)
+        frozen.to(DTYPE, memory_format=torch.channels_last)
+    seen_in_training, seen_in_validation = (
+        list(look(each, proposer, clip, options.size)) for each in (training, validation)
+    )
+    assert [validation.table.names[at] for at in base_and_novel(validation.table)[0]] == training.table.names
+
+    for row in ROWS:
+        model = read_config(f"configs/edadet/ablations/{row}.py").model
+        text = torch.from_numpy(MODELS.build(model.text_encoder).embed(validation.table.names))
+        torch.manual_seed(0)
+        parts = {"proposer": proposer, "text_width": text.shape[1]}
+        classifier = MODELS.build(parts | model.classifier)
+        train(classifier, seen_in_training, text[base_and_novel(validation.table)[0]], options.epochs)
+        evaluate(row, classifier, seen_in_validation, text, validation.table)
+    untrained = MODELS.build(parts | {"type": "DenseClassifier", "clip_weight": 1})
+    evaluate("CLIP's map alone", untrained, seen_in_validation, text, validation.table)

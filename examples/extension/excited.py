@@ -1,0 +1,2 @@
+_base_ = "openvocab::yolo_world/quickstart.py"
+model = dict(neck=dict(type="ExcitedPAN"))
