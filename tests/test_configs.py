@@ -21,7 +21,7 @@ def root(tmp_path_factory, shapes):
     (folder / "data/shapes").symlink_to(shapes)
     boxes = [{"image_id": 10, "category_id": 11, "bbox": [70, 40, 20, 20], "score": 0.99}]
     for name in ("coco_rpn/boxes.json", "coco_novel_labels.json"):
-        datasets.write_json(folder / "work_dirs/edadet" / name, boxes)
+        datasets.write_json(folder / "work_dirs" / name, boxes)
     return folder
 
 
@@ -39,6 +39,10 @@ def shrink(model, name):
         model.proposer.update(
             builders.TINY_DETR if "Deformable" in model.proposer.type else {"queries": 10, "width": 32}
         )
+
+
+def test_no_two_configs_share_a_work_folder():
+    assert len({jobs.default_work_dir(CONFIGS / name) for name in NAMES}) == len(NAMES)
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -15,13 +15,17 @@ _HEADLESS_OPENCV = (
 )
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
-    """Gives the exit status: 2 for a user's mistake, and 1 if some inputs were skipped."""
+def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("openvocab", description="Find objects in images from any text prompt.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for module in (prediction, datasets, training, models):
         module.add_commands(commands)
-    options = vars(parser.parse_args(arguments))
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Gives the exit status: 2 for a user's mistake, and 1 if some inputs were skipped."""
+    options = vars(build_parser().parse_args(arguments))
     logger = logging.getLogger("openvocab")
     logger.handlers, logger.propagate = [logging.StreamHandler()], False
     logger.setLevel(logging.INFO)

@@ -36,8 +36,15 @@ def read_config(path: PathLike, options: list[str] | None = None) -> Config:
     return config
 
 
+def default_work_dir(config: Path) -> Path:
+    """Named after the config. One of ours adds its group, as in `coco_finetune_m`, since their names repeat."""
+    path, ours = config.resolve().with_suffix(""), CONFIGS.resolve()
+    parts = path.relative_to(ours).parts[1:] if path.is_relative_to(ours) else ()
+    return Path("work_dirs", "_".join(parts) or path.name)
+
+
 def build_runner(config: Config, work_dir: PathLike | None = None) -> OpenVocabRunner:
-    config.work_dir = str(work_dir or config.get("work_dir") or Path("work_dirs", Path(config.filename or "run").stem))
+    config.work_dir = str(work_dir or config.get("work_dir") or default_work_dir(Path(config.filename or "run")))
     # MMEngine keeps one logger for a name and a second, and a process may run several jobs.
     config.setdefault("experiment_name", f"{Path(config.work_dir).name}_{next(_jobs_started)}")
     config.launcher = find_launcher()

@@ -101,8 +101,9 @@ class OpenVocabRunner(Runner):
 
     def _maybe_compile(self, target: str) -> None:
         if self.cfg.get("compile"):
-            for name in ("backbone", "neck", "bbox_head"):
-                getattr(self.detector, name, nn.Identity()).compile()
+            for name, module in self.detector.named_modules():
+                if name.endswith(("backbone", "neck", "bbox_head")):
+                    module.compile()
 
     def load_or_resume(self) -> None:
         if self._checkpoint:

@@ -12,4 +12,3 @@ val_dataloader = test_dataloader = dict(dataset=_base_.coco_val)
 val_evaluator = test_evaluator = dict(protocol="ov-coco")
 train_cfg = dict(max_epochs=50, val_interval=5)
 optim_wrapper = dict(paramwise_cfg=dict(custom_keys=dict(learned=dict(lr_mult=10))))
-work_dir = "work_dirs/edadet/coco_detr"

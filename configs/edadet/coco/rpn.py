@@ -10,6 +10,5 @@ model = dict(
 train_dataloader = dict(dataset=dict(**_base_.coco_train, classes="base"))
 val_dataloader, val_evaluator = dict(dataset=_base_.coco_val), dict(protocol="proposals")
 test_dataloader = dict(dataset=train_dataloader["dataset"])
-test_evaluator = dict(protocol="proposals", results_file="work_dirs/edadet/coco_rpn/boxes.json")
+test_evaluator = dict(protocol="proposals", results_file="work_dirs/coco_rpn/boxes.json")
 train_cfg, optim_wrapper = dict(max_epochs=12), dict(max_grad_norm=10)
-work_dir = "work_dirs/edadet/coco_rpn"

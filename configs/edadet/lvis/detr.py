@@ -3,4 +3,3 @@ _base_ = "../coco/detr.py"
 train_dataloader = dict(dataset=_base_.lvis_train, balance=0.001)
 val_dataloader = test_dataloader = dict(dataset=_base_.lvis_val)
 val_evaluator = test_evaluator = dict(protocol="lvis")
-work_dir = "work_dirs/edadet/lvis_detr"

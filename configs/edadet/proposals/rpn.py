@@ -3,4 +3,3 @@ _base_ = "../coco/rpn.py"
 train_dataloader = dict(dataset=_base_.lvis_train)
 val_dataloader = test_dataloader = dict(dataset=dict(_delete_=True, **_base_.lvis_val))
 test_evaluator = dict(results_file=None)
-work_dir = "work_dirs/edadet/lvis_rpn"
