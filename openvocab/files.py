@@ -1,9 +1,11 @@
 """Reading users' text files, writing files whole, and where our own files are."""
 
 import codecs
+import csv
 import hashlib
 import json
 import os
+import re
 import sys
 import uuid
 from collections.abc import Iterator
@@ -37,6 +39,26 @@ def read_lines(path: PathLike) -> Iterator[tuple[int, str]]:
     """The lines that are not blank, with their numbers, one at a time."""
     with _open_text(path) as file:
         yield from ((number, line.rstrip("\n")) for number, line in enumerate(file, 1) if line.strip())
+
+
+def read_rows(path: PathLike) -> Iterator[tuple[int, list[str]]]:
+    """A table's rows that are not blank, with their line numbers. The first line shows the separator.
+
+    A row of a TSV file is one line, whatever quotes it has: scraped captions are full of stray ones.
+    """
+    with _open_text(path) as file:
+        first = next(filter(str.strip, file), "")
+        separators = re.findall("[,;\t]", re.sub('"[^"]*"', "", first))
+        options: dict[str, Any] = {"delimiter": (separators or ",")[0], "skipinitialspace": True}
+        file.seek(0)
+        table = csv.reader(file, **options)
+        rows = ((table.line_num, cells) for cells in table)
+        if options["delimiter"] == "\t":
+            rows = ((number, next(csv.reader([line.rstrip("\n")], **options))) for number, line in enumerate(file, 1))
+        try:
+            yield from (row for row in rows if "".join(row[1]).strip() not in ("", "sep="))
+        except csv.Error as error:
+            raise UserError(f"{path} is not a table ({error}). Look for a quote that is never closed.") from error
 
 
 def read_json(path: PathLike, schema: Any = Any) -> Any:

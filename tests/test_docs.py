@@ -1,4 +1,4 @@
-"""Fenced examples run, with a small model in the named one's place. Indented commands need real data, and only parse."""
+"""Fenced examples run, with a small model for the named one. Indented commands need real data, and only parse."""
 
 import re
 import shlex

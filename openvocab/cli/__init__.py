@@ -26,6 +26,7 @@ def build_parser() -> argparse.ArgumentParser:
 def main(arguments: Sequence[str] | None = None) -> int:
     """Gives the exit status: 2 for a user's mistake, and 1 if some inputs were skipped."""
     options = vars(build_parser().parse_args(arguments))
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     logger = logging.getLogger("openvocab")
     logger.handlers, logger.propagate = [logging.StreamHandler()], False
     logger.setLevel(logging.INFO)

@@ -1,6 +1,5 @@
 """Images with their captions, one at a time, from the forms that such data comes in."""
 
-import csv
 import sqlite3
 import tarfile
 from collections.abc import Callable, Iterator
@@ -15,7 +14,7 @@ import msgspec
 from openvocab.data.images import IMAGE_SUFFIXES, locate
 from openvocab.data.records import plain_id
 from openvocab.errors import UserError
-from openvocab.files import read_json, read_lines
+from openvocab.files import read_json, read_lines, read_rows
 
 _FILE_COLUMNS = ("file", "file_name", "filename", "filepath", "path", "image")
 _CAPTION_COLUMNS = ("caption", "text", "title")
@@ -100,9 +99,8 @@ def _json_line_pairs(path: Path) -> Iterator[tuple[str, str]]:
 
 
 def _table_pairs(path: Path) -> Iterator[tuple[str, str]]:
-    """Without a header, the columns are the file and the caption. Each line stands alone, whatever quotes it has."""
-    delimiter = "," if path.suffix.lower() == ".csv" else "\t"
-    rows = ((number, next(csv.reader([line], delimiter=delimiter))) for number, line in read_lines(path))
+    """Without a header, the columns are the file and the caption."""
+    rows = read_rows(path)
     if (first := next(rows, None)) is None:
         return
     header = [cell.strip().lower() for cell in first[1]]
@@ -111,12 +109,10 @@ def _table_pairs(path: Path) -> Iterator[tuple[str, str]]:
     ]
     file, caption = named if len(named) == 2 else (0, 1)
     for number, cells in rows if len(named) == 2 else chain([first], rows):
-        if not any(cells):
-            continue
+        if any(cells[len(header) if len(named) == 2 else 2 :]):
+            raise UserError(f"{path}, line {number}: too many columns. Quote the caption, or name them in a header.")
         if len(cells) <= file or Path(cells[file].strip()).suffix.lower() not in IMAGE_SUFFIXES:
-            raise UserError(
-                f"{path}, line {number}: expected an image's file name and its caption, with {delimiter!r} between."
-            )
+            raise UserError(f"{path}, line {number}: expected an image's file name, a tab or a comma, and a caption.")
         yield cells[file].strip(), "".join(cells[caption : caption + 1])
 
 

@@ -1,11 +1,9 @@
 """Prompt lists as users keep them."""
 
-import csv
-import io
 from pathlib import Path
 
 from openvocab.errors import UserError
-from openvocab.files import read_json, read_text
+from openvocab.files import read_json, read_lines, read_rows
 from openvocab.text.vocabulary import Vocabulary
 
 
@@ -20,9 +18,9 @@ def read_prompts(path: Path) -> Vocabulary:
         if isinstance(groups, dict):
             names, groups = list(groups), list(groups.values())
     else:
-        text = read_text(path)
-        is_csv = path.suffix.lower() == ".csv"
-        rows = csv.reader(io.StringIO(text)) if is_csv else (line.split("|") for line in text.splitlines())
+        rows = (line.split("|") for _, line in read_lines(path))
+        if path.suffix.lower() in (".csv", ".tsv"):
+            rows = (cells for _, cells in read_rows(path))
         groups = list(filter(None, ([cell for cell in row if cell.strip()] for row in rows)))
     try:
         return Vocabulary.of(groups, names)

@@ -177,3 +177,23 @@ def test_the_teacher_agrees_with_transformers_own_pipeline():
     best = found.boxes[own][found.scores[own].argmax()]
     assert found.scores[own].max() == pytest.approx(outputs.logits.max().sigmoid().item(), abs=0.03)
     np.testing.assert_allclose((best[:2] + best[2:]) / 2, outputs.pred_boxes[0, place, :2].numpy() * image.size, atol=4)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '\ufefffile,caption\r\n\r\na.jpg,"A dog, a cat"\r\n',
+        "sep=;\nFile;Caption;Notes\na.jpg;A dog, a cat;seen\n;;\n",
+        'a.jpg, "A dog, a cat"',
+        "a.jpg\tA dog, a cat\n",
+    ],
+)
+def test_tables_as_spreadsheets_save_them(tmp_path, text):
+    (tmp_path / "a.csv").write_bytes(text.encode())
+    assert [each[:2] for each in read_captioned(tmp_path / "a.csv", tmp_path)] == [("a.jpg", ["A dog, a cat"])]
+
+
+def test_a_caption_is_never_cut_at_a_comma(tmp_path):
+    (tmp_path / "a.csv").write_text("a.jpg,A dog, a cat\n")
+    with pytest.raises(UserError, match="line 1: too many columns"):
+        list(read_captioned(tmp_path / "a.csv", tmp_path))
