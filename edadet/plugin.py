@@ -12,7 +12,7 @@ ZERO = {
     "input_size": 800,
     "square": False,
     "nms_iou": 0.6,
-    "score_thr": 0.3,
+    "score_thr": 0.2,
     "proposer": {"type": "PublicDetrProposer"},
     "objectness_power": 3,
     "text_encoder": {
@@ -26,8 +26,8 @@ ZERO = {
         "type": "JoinedDenseClip",
         "towers": [{"type": "OpenClipDense", "name": _VIT, "zoom": 0.75}, {"type": "OpenClipDense", "name": _RESNET}],
     },
-    "classifier": {"type": "DenseClassifier", "clip_weight": 1, "top": 100, "temperature": 0.0125, "labels": 8},
-    "background": {"below": None, "same_meaning": 0.93},
+    "classifier": {"type": "DenseClassifier", "clip_weight": 1, "top": 100, "labels": 8},
+    "background": {"below": None, "same_meaning": 0.93, "least_contrast": 0.5},
 }
 
 

@@ -20,19 +20,30 @@ class Background:
     names: a list that ships with the project.
     below: they are added only to fewer prompts than this. None adds them to any number.
     same_meaning: one whose text is more similar than this to a prompt's is left out, or it would take its objects.
+    least_contrast: a prompt that is nearer than this to their mean is stretched away from it. A broad word such as
+        "person" lies near that mean, and would score low everywhere.
     """
 
     names: str = "background"
     below: int | None = 48
     same_meaning: float = 0.9
+    least_contrast: float = 0.0
 
     def append(self, classes: Classes, text: Tensor, embeddings: Tensor, temperature: float) -> Classes:
         """text: (B, P, D) of the prompts. embeddings: (N, D) of the names."""
         left_out = (text @ embeddings.transpose(0, 1)).amax(1) > self.same_meaning
         if self.below is not None:
             left_out = left_out | (torch.as_tensor(text.shape[1]).to(text.device) >= self.below)
+        contrast = text - embeddings.mean(0)
+        stretch = (self.least_contrast / contrast.norm(dim=2, keepdim=True).clamp(min=1e-6) - 1).clamp(min=0)
         return Classes(
-            torch.cat([classes.weight, (embeddings / temperature).expand(text.shape[0], -1, -1)], 1),
+            torch.cat(
+                [
+                    classes.weight + stretch * contrast / temperature,
+                    (embeddings / temperature).expand(text.shape[0], -1, -1),
+                ],
+                1,
+            ),
             torch.cat([classes.bias, left_out.float() * LEFT_OUT], 1),
             functional.pad(classes.extension, (0, 0, 0, len(embeddings))),
         )

@@ -50,7 +50,9 @@ def draw_class_map(image: np.ndarray, labels: np.ndarray, names: Sequence[str]) 
 
 
 def _write(picture: np.ndarray, detections: Any, texts: list[str]) -> np.ndarray:
-    from supervision import LabelAnnotator
+    from supervision import Detections, LabelAnnotator
 
     scale = max(0.3, max(picture.shape[:2]) / 1600)
+    lowered = np.maximum(detections.xyxy, [0, 25 * scale + 4, 0, 0])  # a text sits above its corner
+    detections = Detections(lowered, class_id=detections.class_id)
     return LabelAnnotator(text_scale=scale, text_padding=2, smart_position=False).annotate(picture, detections, texts)

@@ -178,3 +178,8 @@ def test_edadet_zero_finds_what_is_there_and_nothing_that_is_absent():
     assert np.abs(found.xyxy - np.reshape(truth["bbox"], (2, 2)).cumsum(0).ravel()).max(1).min() < 30
     detector.set_prompts("pizza")
     assert len(detector(path)) == 0
+
+    people = [each for each in content["annotations"] if each["category_id"] == 1 and not each["iscrowd"]]
+    file = f"data/coco/train2017/{max(people, key=lambda each: each['area'])['image_id']:012}.jpg"
+    detector.set_prompts("person")
+    assert len(detector(shared(file))) > 0

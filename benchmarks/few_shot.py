@@ -1,0 +1,44 @@
+"""`finetune --mode prompts` on ten validation images a class, beside the plain names, on the test split."""
+
+import argparse
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+from openvocab.data.dataset import open_dataset
+from openvocab.evaluation.evaluator import Evaluator
+from openvocab.files import write_json
+from openvocab.finetuning.job import finetune
+from openvocab.inference.opening import open_engine
+
+
+def write_subset(dataset, path):
+    table, random = dataset.table, np.random.default_rng(0)
+    owners = table.regions["image"].to_numpy()
+    chosen = [random.permutation(np.unique(owners[table.labels == label]))[:10] for label in range(len(table.names))]
+    table = table.take_images(np.unique(np.concatenate(chosen)))
+    images = table.images.select(["file", "width", "height"]).rename_columns({"file": "file_name"}).to_pylist()
+    regions = table.regions.select(["image", "label", "box"]).rename_columns(["image_id", "category_id", "bbox"])
+    content = {
+        "images": [image | {"id": row} for row, image in enumerate(images)],
+        "annotations": regions.to_pylist(),
+        "categories": [{"id": label, "name": name} for label, name in enumerate(table.names)],
+    }
+    write_json(path, content)
+    print(f"{len(table)} images")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
+    parser.add_argument("data")
+    options = parser.parse_args()
+    examples, evaluator = open_dataset(options.data, split="val"), Evaluator(open_dataset(options.data, split="test"))
+    with tempfile.TemporaryDirectory() as root:
+        write_subset(examples, Path(root, "train.json"))
+        folder = finetune(
+            options.model, Path(root, "train.json"), examples.image_root, Path(root, "run"), mode="prompts"
+        )
+        for name, model in (("Learned prompts", folder / "model.safetensors"), ("Plain names", options.model)):
+            print(name, evaluator.score([evaluator.detect_all(open_engine(model))]).metrics, flush=True)
