@@ -190,7 +190,8 @@ class PublicDetrProposer(DetrProposer):
             encoder=_coder(6, 256, 2048, 0.1, self={}),
             decoder=_coder(6, 256, 2048, 0.1, self={}, cross={}),
             positional_encoding={"num_feats": 128, "normalize": True},
-            bbox_head={"type": "DETRHead", "num_classes": 91},
+            # The loss is unused. Its default would be changed in place, and then fail for a second model.
+            bbox_head={"type": "DETRHead", "num_classes": 91, "loss_cls": {"type": "CrossEntropyLoss"}},
         )
         super().__init__(TimmStages("resnet50"), DETR(**parts, num_queries=100), 1, loss)
 

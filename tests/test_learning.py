@@ -81,24 +81,20 @@ def test_edadet_finds_novel_shapes(data, tmp_path):
 
 
 def test_extend_learns_new_shapes_and_keeps_the_old(quickstart, tmp_path):
-    """The new shapes come in the old colours, and lie among the old shapes only in the test pictures."""
+    """The new shapes come in the old colours, and lie among old shapes, which training has no labels for."""
     outlines = {"blicket": np.array([(0, -1), (0.6, 0), (0, 1), (-0.6, 0)]), "wug": star_outline(3, 0.25)}
     new = {f"{name} {colour}": (COLOURS[colour], outline) for name, outline in outlines.items() for colour in COLOURS}
+    names = [*CLASSES, *(name.split()[0] for name in new)]
 
-    def draw(name, classes, count, seed):
-        path = draw_split(tmp_path / "data", name, classes, count, seed)
+    def draw(split, labelled, seed):
+        path = draw_split(tmp_path / "data", split, CLASSES | new, 300, seed)
         content = json.loads(path.read_text())
-        names = {
-            each["id"]: each["name"].split()[0] if each["name"] in new else each["name"]
-            for each in content["categories"]
-        }
-        ids = {name: number for number, name in names.items()}
-        for annotation in content["annotations"]:
-            annotation["category_id"] = ids[names[annotation["category_id"]]]
-        path.write_text(json.dumps(content | {"categories": [{"id": at, "name": name} for name, at in ids.items()]}))
+        named = [each | {"category_id": names[each["category_id"] - 1]} for each in content["annotations"]]
+        content["annotations"] = [each for each in named if each["category_id"] in labelled]
+        path.write_text(json.dumps(content | {"categories": [{"id": name, "name": name} for name in labelled]}))
         return path
 
-    training, mixed = draw("train", new, 200, 3), open_dataset(draw("test", CLASSES | new, 300, 4))
+    training, mixed = draw("train", outlines, 3), open_dataset(draw("test", [*CLASSES, *outlines], 4))
 
     def scores(model):
         evaluator = Evaluator(mixed)
@@ -109,7 +105,7 @@ def test_extend_learns_new_shapes_and_keeps_the_old(quickstart, tmp_path):
 
     found = {"before": scores(quickstart[0])}
     for mode in ("extend", "full"):
-        folder = finetune(str(quickstart[0]), training, work_dir=tmp_path / mode, mode=mode, epochs=30)
+        folder = finetune(str(quickstart[0]), training, work_dir=tmp_path / mode, mode=mode)
         found[mode] = scores(folder / "model.safetensors")
     print("AP50 of the old classes and the new:", found)
     assert found["extend"][1] >= 0.9

@@ -96,6 +96,11 @@ class OpenVocabRunner(Runner):
             if isinstance(each, CheckpointHook) and each.max_keep_ckpts == 1:
                 each.max_keep_ckpts = 2  # it deletes the oldest before it writes the newest
 
+    def dump_config(self) -> None:
+        """Never over the config itself, which may lie in the work folder."""
+        if not self.cfg.filename or Path(self.cfg.filename).parent.resolve() != Path(self.work_dir).resolve():
+            super().dump_config()
+
     def _init_model_weights(self) -> None:
         """`build_model` has done it, and DDP has sent the result to every rank."""
 

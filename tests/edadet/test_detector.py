@@ -4,11 +4,13 @@ import numpy as np
 import pytest
 import torch
 
+from edadet.plugin import ZERO
 from openvocab import Detector
 from openvocab.data.dataset import open_dataset
 from openvocab.data.images import read_image, write_image
 from openvocab.engine import jobs
 from openvocab.files import class_list
+from openvocab.models.building import build_detector
 from tests import datasets
 from tests.builders import (
     HashTextEncoder,
@@ -162,6 +164,10 @@ def test_frozen_fine_tuning_changes_nothing_for_other_prompts(edadet_file, shape
             for model in (edadet_file, tmp_path / "model.safetensors")
         )
         assert np.array_equal(before.confidence, after.confidence) == same
+
+
+def test_edadet_zero_builds_twice_in_one_process():
+    assert build_detector(ZERO).state_dict().keys() == build_detector(ZERO).state_dict().keys()
 
 
 def test_edadet_zero_finds_what_is_there_and_nothing_that_is_absent():

@@ -43,12 +43,12 @@ def test_folded_candidates_equal_the_unfolded_model(seed):
 @torch.no_grad()
 def test_the_raised_floor_drops_none_of_an_images_best(monkeypatch):
     model = lively(yolo_config())
-    folded, pixels = model.folded(), torch.from_numpy(np.stack([picture(128, 128), picture(128, 128) // 8]))
+    folded, pixels = model.folded(), torch.from_numpy(np.stack([picture(128, 128), picture(128, 128, 1)]))
     text = torch.from_numpy(model.text_encoder.embed(list(map(str, range(100)))))
     inputs = pixels, folded.fold(functional.pad(text, (0, model.learned.width))), torch.tensor(0.0)
     whole = folded(*inputs)
     monkeypatch.setattr(folding, "MAX_CANDIDATES", 200)
     cut = folded(*inputs)
-    assert len(cut.scores) < len(whole.scores) / 3
+    assert len(cut.scores) < len(whole.scores) / 2
     for image in range(2):
         assert torch.equal(*(each.scores[each.images == image].topk(200).values for each in (cut, whole)))

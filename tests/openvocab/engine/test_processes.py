@@ -123,6 +123,7 @@ def test_edadet_trains_under_torchrun_and_resumes(tmp_path, shapes):
     config = witnessed(tmp_path, shapes)
     config.write_text(f"{config.read_text()}\nmodel, default_scope = {model!r}, 'mmdet'")
     jobs.train(jobs.read_config(config, ["train_cfg.max_epochs=1"]), tmp_path)
+    assert "_base_" in config.read_text()  # the work folder's copy of the config has not replaced it
     ranks = torchrun(free_port(), "--nproc-per-node", 2)
     status, errors = finish(start(*ranks, "tools/train.py", config, "--work-dir", tmp_path, "--resume"))
     assert status == 0, errors
