@@ -69,7 +69,7 @@ setup(
         "openvino": OPENVINO,
         "demo": DEMO,
         "test": [*OPENVINO, *DEMO, *CHECKS],
-        "benchmarks": [*OPENVINO, "ultralytics==8.4.190", "lvis==0.5.3"],
+        "benchmarks": [*OPENVINO, "ultralytics==8.4.190", "onnxslim", "lvis==0.5.3"],
     },
     entry_points={
         "console_scripts": ["openvocab = openvocab.cli:main"],

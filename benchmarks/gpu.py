@@ -10,7 +10,6 @@ import open_clip
 import torch
 from mmengine.config import Config
 from mmengine.registry import MODELS, DefaultScope
-from mmyolo.models.layers import ExpMomentumEMA
 
 from benchmarks import rivals
 from benchmarks.timing import describe_machine, median_times, report
@@ -80,7 +79,12 @@ def mmyolo_step(batch, prompts, device):
         data = {"inputs": batch.pixels.permute(0, 3, 1, 2).contiguous(), "data_samples": {"bboxes_labels": targets}}
         return sum(model(**model.data_preprocessor(data, True), mode="loss").values())
 
-    return generic_step(model, loss, device, ExpMomentumEMA(model, update_buffers=True).update_parameters)
+    return generic_step(
+        model,
+        loss,
+        device,
+        MODELS.build({"type": "mmdet.ExpMomentumEMA", "model": model, "update_buffers": True}).update_parameters,
+    )
 
 
 def time_training(device, batch_size, rounds):

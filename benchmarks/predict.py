@@ -24,7 +24,7 @@ def peer_exports(peer, folder, image):
     """Its predictor on its ONNX export in fp32, and on its OpenVINO export in fp32 and as OpenVINO chooses."""
     ultralytics, openvino = rivals.import_ultralytics(), import_quietly("openvino")
     peer.model.pt_path = str(folder / "peer.pt")
-    paths = {kind: peer.export(format=kind, simplify=False) for kind in ("onnx", "openvino")}
+    paths = {"onnx": peer.export(format="onnx"), "openvino": peer.export(format="openvino")}
     calls, compile_model = {}, openvino.Core.compile_model
     for name, kind, hint in (
         ("onnx fp32", "onnx", None),

@@ -25,6 +25,8 @@ def import_ultralytics():
     os.environ |= {"YOLO_CONFIG_DIR": tempfile.mkdtemp(), "YOLO_OFFLINE": "true", "YOLO_AUTOINSTALL": "false"}
     os.environ["YOLO_VERBOSE"] = "false"
     ultralytics = import_quietly("ultralytics")
+    for module in ("nn.tasks", "data", "cfg"):
+        import_quietly(f"ultralytics.{module}")
     ultralytics.settings.update(sync=False)
     return ultralytics
 
