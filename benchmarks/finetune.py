@@ -1,4 +1,4 @@
-"""Training N from scratch at 320 pixels beside Ultralytics' YOLOv8n, and the time of an epoch in each mode."""
+"""N from scratch at 320 pixels beside Ultralytics' YOLOv8n, the cost of reduced precision, and each mode's speed."""
 
 import argparse
 import shutil
@@ -13,6 +13,7 @@ import yaml
 
 from benchmarks.rivals import import_ultralytics, write_yolo_split
 from benchmarks.timing import describe_machine, report
+from openvocab.cli import main as openvocab
 from openvocab.data.dataset import open_dataset
 from openvocab.evaluation.evaluator import Evaluator
 from openvocab.evaluation.results import Results
@@ -54,6 +55,16 @@ def peer(data, folder, minutes):
     return detect
 
 
+def precisions(data, folder, model):
+    evaluator = Evaluator(open_dataset(data, split="test"))
+    openvocab(
+        ["export", model, "--out", f"{folder}/int8.xml", "--int8", str(data), "--prompts", *evaluator.vocabulary.names]
+    )
+    for file, precision in ((model, "bf16"), (model, "fp16"), (folder / "int8.xml", "auto")):
+        metrics = evaluator.score([evaluator.detect_all(open_engine(file, precision=precision))]).metrics
+        print(f"{Path(file).name} in {precision}: test AP {metrics['AP']:.4f}")
+
+
 def epochs(data, folder, model):
     seconds = {}
     for mode in ("full", "extend", "prompts"):
@@ -67,7 +78,7 @@ def epochs(data, folder, model):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="a dataset with train, val and test splits")
-    parser.add_argument("--epochs", type=int, help="train ours, and then time the modes")
+    parser.add_argument("--epochs", type=int, help="train ours, and then score its precisions and time the modes")
     parser.add_argument("--peer-minutes", type=float, help="train Ultralytics'")
     options = parser.parse_args()
     describe_machine()
@@ -81,4 +92,5 @@ if __name__ == "__main__":
                 )
                 print(f"{side.__name__}: {minutes:.1f} minutes, test {evaluator.score([detect(evaluator)]).metrics}")
             if length and side is ours:
+                precisions(options.data, Path(root), f"{root}/model.safetensors")
                 epochs(options.data, Path(root), f"{root}/model.safetensors")

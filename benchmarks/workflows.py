@@ -1,6 +1,7 @@
 """What surrounds the network: evaluation, video, changing prompts, masks, and starting up. v2-S at 640."""
 
 import argparse
+import os
 import subprocess
 import sys
 import tempfile
@@ -26,7 +27,7 @@ from openvocab.inference.opening import open_engine
 from openvocab.inference.prediction import predict
 from openvocab.inference.sources import Source
 
-IMAGES, FRAMES = 12, 60
+IMAGES, FRAMES = 12, 150
 
 
 def evaluation(folder):
@@ -52,6 +53,7 @@ def evaluation(folder):
 
 
 def video(folder):
+    """With 20 detections to draw on each frame."""
     model, frame = folder / "model.safetensors", cv2.GaussianBlur(rivals.scene(1280, 720), (0, 0), 1)
     rivals.save_ours(model, "s", rivals.PROMPTS[:80], frame, passing=20)
     writer = cv2.VideoWriter(str(folder / "a.mp4"), cv2.VideoWriter.fourcc(*"mp4v"), 30, (1280, 720))
@@ -59,7 +61,7 @@ def video(folder):
         writer.write(np.roll(frame, 2 * at, 1))
     writer.release()
     for precision in ("auto", "fp32"):
-        predictor = Detector(model, precision=precision).predictor
+        predictor = Detector(model, precision=precision, max_detections=20).predictor
         inputs = list(map(predictor.prepare, Source(str(folder / "a.mp4")).frames()))
         calls = {
             "whole": partial(predict, predictor, [Source(str(folder / "a.mp4"))], folder / "a.jsonl", folder / "out"),
@@ -76,7 +78,9 @@ def video(folder):
 
 def many_prompts(model):
     return len(
-        Detector(model, [f"{prompt} {n}" for n in range(9) for prompt in rivals.PROMPTS][:10_000])(rivals.scene())
+        Detector(model, [f"{prompt} {os.getpid() + n}" for n in range(9) for prompt in rivals.PROMPTS][:10_000])(
+            rivals.scene()
+        )
     )
 
 

@@ -17,7 +17,7 @@ from yolo_world.head import YOLOWorldHead, cell_anchors, decode_boxes
 from yolo_world.sparse import branch_at
 
 TRAINING_VOCABULARY = 80  # shorter ones were padded with the blank, so the neck expects it
-_PROMPTS_A_GROUP = 8
+_GROUPS = 32
 
 
 def fuse_batch_norms(module: nn.Module) -> None:
@@ -41,9 +41,9 @@ def raised_floor(logits: Tensor, images: Tensor, batch_size: int) -> Tensor:
     It is found by counting groups' maxima above some fixed levels, which is far cheaper than a top-k.
     logits: (N, P) at anchors of the (N,) images. Gives (N, 1).
     """
-    levels, groups = torch.arange(-10, 4, 0.5, device=logits.device), logits.shape[1] // _PROMPTS_A_GROUP + 1
-    padded = functional.pad(logits, (0, _PROMPTS_A_GROUP), value=-100)  # ONNX can't reshape to no groups
-    maxima = padded[:, : groups * _PROMPTS_A_GROUP].reshape(logits.shape[0], groups, _PROMPTS_A_GROUP).amax(2)
+    levels, members = torch.arange(-10, 4, 0.5, device=logits.device), logits.shape[1] // _GROUPS + 1
+    padded = functional.pad(logits, (0, members * _GROUPS - logits.shape[1]), value=-100)
+    maxima = padded.reshape(logits.shape[0], members, _GROUPS).amax(1)
     counts = (maxima[:, None] > levels[:, None]).float().sum(2)
     owned = (torch.arange(batch_size, device=logits.device)[:, None] == images).float()
     enough = (owned[:, :, None] * counts[None]).sum(1) >= MAX_CANDIDATES

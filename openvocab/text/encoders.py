@@ -20,6 +20,7 @@ from openvocab.text.cache import EmbeddingCache, in_batches
 from openvocab.text.towers import BertTower, ClipTower
 
 _PROMPTS_IN_MEMORY = 16384
+_PROMPTS_THAT_NEED_ROOM = 4096  # beside so many, the tower is not kept loaded
 
 
 def weights_digest(tensors: Iterable[Tensor]) -> str:
@@ -101,7 +102,10 @@ class TextEncoder(nn.Module):
         """(prompts, D) float32, without gradients."""
         if not self.frozen:
             return self.encode(list(prompts))
-        return EmbeddingCache(self.identity).embed(prompts, self.encode)
+        embeddings = EmbeddingCache(self.identity).embed(prompts, self.encode)
+        if len(prompts) > _PROMPTS_THAT_NEED_ROOM:
+            self._named_tower.value = None
+        return embeddings
 
     def prepare_training(self, prompts: Sequence[str], device: torch.device) -> None:
         """Fix the list that `forward`'s ids index. A frozen encoder does all its work here."""

@@ -32,8 +32,17 @@ def load_clip(name: str, pretrained: str | None) -> Any:
         raise UserError(f"{name!r} is not one of open_clip's architectures.")
     if pretrained and Path(pretrained).is_dir():
         pretrained = str(Path(pretrained, "open_clip_model.safetensors"))
-    with fetching(f"the CLIP model {name} ({pretrained})"), torch.random.fork_rng([]):
-        return open_clip.create_model(name, pretrained, force_custom_text=True).eval()
+    parts = {key: value for key, value in open_clip.get_model_config(name).items() if key != "custom_text"}
+    # `create_model` would fill both towers at random and then copy into them. Mapped weights cost nothing until used.
+    with torch.device("meta" if pretrained else "cpu"), torch.random.fork_rng([]):
+        model = open_clip.CustomTextCLIP(**parts)
+    model.text.attn_mask = torch.full([model.text.context_length] * 2, -torch.inf).triu(1)
+    if pretrained:
+        with fetching(f"the CLIP model {name} ({pretrained})"):
+            path = open_clip.download_pretrained(open_clip.get_pretrained_cfg(name, pretrained)) or pretrained
+            state = open_clip.model.convert_to_custom_text_state_dict(open_clip.factory.load_state_dict(path))
+            model.load_state_dict(state, assign=True)
+    return model.float().eval()
 
 
 class ClipTower(nn.Module):

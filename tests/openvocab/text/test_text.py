@@ -46,7 +46,7 @@ def test_cached_prompts_need_no_tower_and_a_missing_one_is_explained(encoder, mo
     def offline(*arguments, **options):
         raise OSError("no network")
 
-    monkeypatch.setattr(open_clip, "create_model", offline)
+    monkeypatch.setattr(open_clip, "download_pretrained", offline)
     np.testing.assert_array_equal(ClipTextEncoder().embed(["cat", "dog", "cat"]), expected[[1, 0, 1]])
     with pytest.raises(UserError, match=r"Could not load the CLIP model .*no network"):
         ClipTextEncoder().embed(["never seen"])
