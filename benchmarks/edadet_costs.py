@@ -61,7 +61,7 @@ def training_memory():
     count = len(batch.boxes)
     batch = batch._replace(masks=torch.zeros(count, 200, 200, dtype=torch.uint8), has_mask=torch.ones(count) > 0)
     model = build_detector(config).train()
-    model.init_weights()
+    model.proposer.detr.level_embed.data.zero_()  # the one parameter that construction leaves unset
     model.prepare_training(samples.vocabulary.prompts, torch.device("cpu"))
     weights = sum(each.nbytes for each in model.parameters()) * 3 + sum(
         each.nbytes for each in model.clip().parameters()

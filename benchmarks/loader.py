@@ -13,7 +13,6 @@ from mmyolo.registry import DATASETS
 
 from benchmarks.rivals import import_ultralytics, write_yolo_split
 from benchmarks.timing import describe_machine, median_times, report
-from openvocab.data.batch import collate
 from openvocab.data.dataset import open_dataset
 from openvocab.data.order import Draw
 from openvocab.data.samples import Augmentation, TrainingSamples
@@ -23,7 +22,7 @@ SAMPLES = 135  # about a window, so that every round decodes one
 
 def ours(dataset, window):
     samples = TrainingSamples([dataset], 640, Augmentation(window=window))
-    return lambda at: len(collate([samples[Draw(0, at // len(dataset), at % len(dataset), 9)]], 80).boxes)
+    return lambda at: len(samples[Draw(0, at // len(dataset), at % len(dataset), 9)].boxes)
 
 
 def ultralytics(dataset, folder):

@@ -59,6 +59,12 @@ def test_tiles_from_a_window_train_as_well_as_independent_ones(quickstart, data,
     assert quickstart[1]["AP"] > independent["AP"] - 0.02
 
 
+def test_int8_costs_at_most_a_point(quickstart, data, tmp_path, cli):
+    assert cli("export", quickstart[0], "--out", tmp_path / "a.xml", "--int8", data, "--prompts", *CLASSES)[0] == 0
+    metrics = json.loads(cli("evaluate", tmp_path / "a.xml", data / "val.json")[1])
+    assert metrics["AP"] >= quickstart[1]["AP"] - 0.01
+
+
 def test_novel_shapes_get_masks(data, tmp_path):
     assert on_shapes(QUICKSTART, tmp_path, data, **{"model.masks": True})["mask_AP50_novel"] >= 0.85
 

@@ -261,7 +261,7 @@ def _mirrored(sample: Sample) -> Sample:
         return mirrored
 
     return sample._replace(
-        pixels=cv2.flip(sample.pixels, 1),
+        pixels=cv2.flip(sample.pixels, 1, sample.pixels),
         boxes=mirror(sample.boxes),
         areas=mirror(sample.areas),
         masks=None if sample.masks is None else sample.masks[:, :, ::-1],

@@ -51,13 +51,16 @@ class Quantiser:
                 return {each.name: known[each.name] for each in graph.graph.input}
 
             rows = np.random.default_rng(0).permutation(len(self.calibration))[:_CALIBRATION_IMAGES].tolist()
-            return self.nncf.quantize(
+            quantised = self.nncf.quantize(
                 graph,
                 self.nncf.Dataset(rows, inputs),
                 preset=self.nncf.QuantizationPreset.MIXED,
                 subset_size=len(rows),
                 ignored_scope=self.nncf.IgnoredScope(names=_kept_in_float(graph), validate=False),
+                # 7-bit weights, whose products don't saturate on CPUs without VNNI.
+                advanced_parameters=self.nncf.AdvancedQuantizationParameters(overflow_fix=self.nncf.OverflowFix.ENABLE),
             )
+            return _with_unsigned_activations(quantised)
 
         files = export(engine, path, vocabulary, size, nms, quantise=quantise)
         self._report(engine, path, vocabulary, size, nms)
@@ -80,6 +83,17 @@ class Quantiser:
                 results = evaluator.detect_all(GraphEngine(file, OpenVinoGraph, precision))
                 scores.append(evaluator.score([results]).metrics["AP"])
         print(f"AP on {len(table)} images of {table.source}: {scores[0]:.4f} before, {scores[1]:.4f} after INT8")
+
+
+def _with_unsigned_activations(graph: onnx.ModelProto) -> onnx.ModelProto:
+    """The same values. With signed ones and a zero point, OpenVINO's results are wrong enough to halve the AP."""
+    constants = {each.name: each for each in graph.graph.initializer}
+    for node in graph.graph.node:
+        if node.op_type == "QuantizeLinear" and (zero := constants[node.input[2]]).data_type == onnx.TensorProto.INT8:
+            shifted = onnx.numpy_helper.to_array(zero).astype(int) + 128
+            zero.CopyFrom(onnx.numpy_helper.from_array(shifted.astype(np.uint8), zero.name))
+    del graph.graph.value_info[:]
+    return graph
 
 
 def _kept_in_float(graph: onnx.ModelProto) -> list[str]:
