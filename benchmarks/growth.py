@@ -1,15 +1,13 @@
 """Each command's time and peak memory on a small input, and on one ten times as large. Start-up is included."""
 
 import argparse
-import os
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 from benchmarks import rivals
-from benchmarks.timing import describe_machine
+from benchmarks.timing import describe_machine, measure
 from openvocab.data.shapes import CLASSES, draw_split
 
 QUICKSTART = "configs/yolo_world/quickstart.py"
@@ -34,14 +32,6 @@ def prepare(folder, count):
     (folder / "captions.tsv").write_text("".join(f"{at:05}.png\tA red star and a circle\n" for at in range(count // 5)))
 
 
-def measure(command, folder):
-    started, arguments = time.perf_counter(), [sys.executable, "-m", "openvocab", command, *COMMANDS[command].split()]
-    process = subprocess.Popen(arguments, cwd=folder, stdout=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    assert status == 0
-    return f"{time.perf_counter() - started:.1f} s, {usage.ru_maxrss / 2**20:.2f} GB"
-
-
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("commands", nargs="*", default=list(COMMANDS))
@@ -54,6 +44,5 @@ if __name__ == "__main__":
             [sys.executable, "-m", "openvocab", "predict", "model.safetensors", "40/val"], cwd=root, capture_output=True
         )
         for name in parser.parse_args().commands:
-            print(
-                f"{name}: {measure(name, Path(root, '40'))}; ten times: {measure(name, Path(root, '400'))}", flush=True
-            )
+            small, large = (measure([name, *COMMANDS[name].split()], Path(root, count)) for count in ("40", "400"))
+            print(f"{name}: {small}; ten times: {large}", flush=True)

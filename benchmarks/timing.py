@@ -1,11 +1,19 @@
 """Timing rivals in turns, so that a machine's drift hits them alike."""
 
 import statistics
+import subprocess
+import sys
 import time
 
 import torch
 
 from openvocab.threads import core_count
+
+_WITH_PEAK = """
+from openvocab.cli import main
+assert main() == 0
+print(next(line for line in open("/proc/self/status") if line.startswith("VmHWM")))
+"""
 
 
 def median_times(rivals, rounds=15, warm_up=3):
@@ -22,6 +30,13 @@ def median_times(rivals, rounds=15, warm_up=3):
             if index >= warm_up:
                 times[name].append(time.perf_counter() - started)
     return {name: statistics.median(values) for name, values in times.items()}
+
+
+def measure(arguments, folder):
+    """The time and the peak memory of an openvocab command, as text."""
+    started, command = time.perf_counter(), [sys.executable, "-c", _WITH_PEAK, *arguments]
+    peak = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stdout.split()[-2]
+    return f"{time.perf_counter() - started:.1f} s, {int(peak) / 2**20:.2f} GB"
 
 
 def describe_machine():

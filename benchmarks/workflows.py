@@ -1,7 +1,6 @@
 """What surrounds the network: evaluation, video, changing prompts, masks, and starting up. v2-S at 640."""
 
 import argparse
-import os
 import subprocess
 import sys
 import tempfile
@@ -15,8 +14,7 @@ import torch
 from pycocotools import mask as rle
 
 from benchmarks import rivals
-from benchmarks.scale import alone
-from benchmarks.timing import describe_machine, median_times, report
+from benchmarks.timing import describe_machine, measure, median_times, report
 from openvocab import Detector
 from openvocab.cli import main as openvocab
 from openvocab.data.dataset import open_dataset
@@ -76,14 +74,6 @@ def video(folder):
         )
 
 
-def many_prompts(model):
-    return len(
-        Detector(model, [f"{prompt} {os.getpid() + n}" for n in range(9) for prompt in rivals.PROMPTS][:10_000])(
-            rivals.scene()
-        )
-    )
-
-
 def command_time(*arguments):
     def run():
         subprocess.run([Path(sys.executable).with_name("openvocab"), *arguments], check=True, capture_output=True)
@@ -104,7 +94,14 @@ def starting(folder):
         seconds = command_time("predict", export, folder / "a.jpg")
         print(f"From a cold start to a result, {export.name}: {seconds:.2f} s (target 2)")
     print(f"The same for a model file that is converted: {command_time('predict', model, folder / 'a.jpg'):.2f} s")
-    print(f"10,000 new prompts: {alone(many_prompts, model)[2]:.2f} GB (target 2)")
+    prompts = [
+        f"{prompt} {number}" for number in np.random.default_rng().choice(100, 9, False) for prompt in rivals.PROMPTS
+    ]
+    (folder / "many.txt").write_text("\n".join(prompts[:10_000]))
+    for state in ("new", "cached"):
+        print(
+            f"10,000 {state} prompts: {measure(['predict', model, 'a.jpg', '--prompts-file', 'many.txt'], folder)} (target 2)"
+        )
 
 
 def _masks():

@@ -17,7 +17,7 @@ from yolo_world.head import YOLOWorldHead, cell_anchors, decode_boxes
 from yolo_world.sparse import branch_at
 
 TRAINING_VOCABULARY = 80  # shorter ones were padded with the blank, so the neck expects it
-_GROUPS = 32
+_GROUPS, _PROMPTS_COUNTED = 32, 1280
 
 
 def fuse_batch_norms(module: nn.Module) -> None:
@@ -41,6 +41,7 @@ def raised_floor(logits: Tensor, images: Tensor, batch_size: int) -> Tensor:
     It is found by counting groups' maxima above some fixed levels, which is far cheaper than a top-k.
     logits: (N, P) at anchors of the (N,) images. Gives (N, 1).
     """
+    logits = logits[:, :_PROMPTS_COUNTED]
     levels, members = torch.arange(-10, 4, 0.5, device=logits.device), logits.shape[1] // _GROUPS + 1
     padded = functional.pad(logits, (0, members * _GROUPS - logits.shape[1]), value=-100)
     maxima = padded.reshape(logits.shape[0], members, _GROUPS).amax(1)

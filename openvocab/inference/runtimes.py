@@ -13,6 +13,7 @@ from openvocab.threads import core_count
 
 METADATA_KEY = "openvocab"
 _SHAPES_KEPT = 8
+_LARGE = 8 << 20  # bytes of vocabulary: about 2,000 prompts
 
 
 def _damaged(path: Path) -> UserError:
@@ -75,6 +76,7 @@ class OpenVinoGraph:
         }
         self.names = [each.any_name for each in self.model.inputs]
         self._request = lru_cache(_SHAPES_KEPT)(self._compile)
+        self._last: Any = None
 
     def _compile(self, shape: tuple[int, ...] | None) -> Any:
         model = self.model.clone()
@@ -84,5 +86,9 @@ class OpenVinoGraph:
 
     def __call__(self, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         request = self._request(inputs["pixels"].shape if "pixels" in inputs else None)
+        if request is not self._last and sum(inputs[name].nbytes for name in self.names if name != "pixels") > _LARGE:
+            if self._last is not None:  # or every shape would keep its own buffers for all the logits
+                self._last.get_compiled_model().release_memory()
+            self._last = request
         outputs = request.infer({name: inputs[name] for name in self.names}, share_inputs=True)
         return {name: value for port, value in outputs.items() for name in port.names}
