@@ -94,14 +94,11 @@ def starting(folder):
         seconds = command_time("predict", export, folder / "a.jpg")
         print(f"From a cold start to a result, {export.name}: {seconds:.2f} s (target 2)")
     print(f"The same for a model file that is converted: {command_time('predict', model, folder / 'a.jpg'):.2f} s")
-    prompts = [
-        f"{prompt} {number}" for number in np.random.default_rng().choice(100, 9, False) for prompt in rivals.PROMPTS
-    ]
-    (folder / "many.txt").write_text("\n".join(prompts[:10_000]))
+    numbers = np.random.default_rng().choice(100, 9, False)  # unseeded, so that the prompts are new to the cache
+    (folder / "many.txt").write_text("\n".join([f"{each} {n}" for n in numbers for each in rivals.PROMPTS][:10_000]))
     for state in ("new", "cached"):
-        print(
-            f"10,000 {state} prompts: {measure(['predict', model, 'a.jpg', '--prompts-file', 'many.txt'], folder)} (target 2)"
-        )
+        cost = measure(["predict", model, "a.jpg", "--prompts-file", "many.txt"], folder)
+        print(f"10,000 {state} prompts: {cost} (target 2)")
 
 
 def _masks():

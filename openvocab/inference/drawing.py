@@ -22,7 +22,7 @@ def draw(image: np.ndarray, found: Found, names: Sequence[str], score_thr: float
     """A copy of the BGR image with the detections above `score_thr`. An annotation's score of 1 is not shown."""
     import supervision
 
-    detections = as_detections(found, names)[found.scores > score_thr]
+    detections = as_detections(found, names)[np.flatnonzero(found.scores > score_thr)[::-1]]  # the best on top
     texts = [
         name if score == 1 else f"{name} {score:.2f}"
         for name, score in zip(detections.data["class_name"], detections.confidence, strict=True)
