@@ -1,6 +1,7 @@
 """The noun phrases of a caption."""
 
 import re
+import threading
 from typing import NamedTuple
 
 # Words that the chunker takes for nouns, and that name no object.
@@ -8,6 +9,7 @@ _NO_OBJECTS = """
 photo picture image view close closeup front side top bottom middle back left right background foreground
 distance group couple pair bunch lot lots row kind type variety number something someone day night time
 """.split()
+_TAGGER = threading.Lock()  # its lexicon loads on first use, and another thread would see a part of it
 
 
 class Phrase(NamedTuple):
@@ -23,7 +25,8 @@ def noun_phrases(caption: str) -> list[Phrase]:
     from textblob.en import tag
 
     words = list(re.finditer(r"[^\W_]+(?:-[^\W_]+)*|['’]s\b|\S", caption))
-    tags = tag(" ".join(word[0].lower() for word in words), tokenize=False) if words else []
+    with _TAGGER:
+        tags = tag(" ".join(word[0].lower() for word in words), tokenize=False) if words else []
     # One letter a word, so that a pattern can find the phrases.
     letters = "".join(_letter(word, part) for word, part in tags)
     letters = re.sub("(da*n+)s", r"\1-", letters)  # in "a man rides", the last word is a verb
