@@ -112,23 +112,27 @@ def make_batch(pixels, targets, prompts, **changes):
     """pixels: (B, H, W, 3) RGB. targets: rows of picture, label and xyxy. Every picture has prompts 0, 1, ..."""
     pixels, targets = torch.as_tensor(pixels), torch.as_tensor(targets, dtype=torch.float32).reshape(-1, 6)
     count, owners = len(pixels), targets[:, 0].long()
-    return Batch(
-        pixels=pixels,
-        colour=torch.eye(3).expand(count, 3, 3) / 255,
-        boxes=targets[:, 2:],
-        owners=owners,
-        counts=torch.bincount(owners, minlength=count).tolist(),
-        labels=targets[:, 1].long(),
-        pseudo=torch.zeros(len(targets), dtype=torch.bool),
-        masks=None,
-        has_mask=torch.zeros(len(targets), dtype=torch.bool),
-        prompt_ids=torch.arange(prompts).expand(count, -1),
-        copies=torch.ones(count, prompts),
-        blank=torch.zeros(count, prompts, dtype=torch.bool),
-        areas=torch.zeros(count, 1, 4),
-        unknown=None,
-        skipped=[],
-    )._replace(**changes)
+    return (
+        Batch(
+            pixels=pixels,
+            colour=torch.eye(3).expand(count, 3, 3) / 255,
+            boxes=targets[:, 2:],
+            owners=owners,
+            counts=torch.bincount(owners, minlength=count).tolist(),
+            labels=targets[:, 1].long(),
+            pseudo=torch.zeros(len(targets), dtype=torch.bool),
+            masks=None,
+            has_mask=torch.zeros(len(targets), dtype=torch.bool),
+            prompt_ids=torch.arange(prompts).expand(count, -1),
+            copies=torch.ones(count, prompts),
+            blank=torch.zeros(count, prompts, dtype=torch.bool),
+            areas=torch.zeros(count, 1, 4),
+            unknown=None,
+            skipped=[],
+        )
+        ._replace(**changes)
+        .pad()
+    )
 
 
 def save_lively(path, config, classes=("cat", "dog", "red bus")):

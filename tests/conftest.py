@@ -4,7 +4,11 @@ from pathlib import Path
 
 import pytest
 
-os.environ["CUDA_VISIBLE_DEVICES"] = ""  # exactness is tested on the CPU; benchmarks/gpu.py checks GPUs
+# Exactness is tested on the CPU. tests/test_gpu.py gives the GPUs back to the processes that it starts.
+os.environ.setdefault("HIDDEN_CUDA_DEVICES", os.environ.get("CUDA_VISIBLE_DEVICES", "all"))
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+from openvocab import compat  # noqa: F401  # before a test imports its oracle from OpenMMLab
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,15 +1,43 @@
 """A batch of training samples, as detectors receive it."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 from torch.utils.data import default_collate
 
 from openvocab.data.online_vocabulary import BLANK
 from openvocab.data.samples import Sample
+from openvocab.transfer import upload
+
+_SMALLEST_SIZE_CLASS = 8
+
+
+def size_class(count: int) -> int:
+    """The least of 8, 12, 16, 24, 32, 48 and so on that holds `count` items."""
+    power = max(_SMALLEST_SIZE_CLASS, 1 << (count - 1).bit_length())
+    return power * 3 // 4 if max(count, _SMALLEST_SIZE_CLASS) <= power * 3 // 4 else power
+
+
+class PaddedBoxes(NamedTuple):
+    """A batch's G boxes, followed by empty ones up to N > G. N and M are size classes, so a step meets few shapes.
+
+    boxes, owners, labels, pseudo, masks, has_mask: as in `Batch`, with N rows. Padding has the label -1.
+    valid: (N,) whether the row is a box.
+    by_image: (B, M) the rows of each image's boxes, followed by a row of padding as often as needed.
+    """
+
+    boxes: Tensor
+    owners: Tensor
+    labels: Tensor
+    pseudo: Tensor
+    masks: Tensor | None
+    has_mask: Tensor
+    valid: Tensor
+    by_image: Tensor
 
 
 class Batch(NamedTuple):
@@ -24,12 +52,16 @@ class Batch(NamedTuple):
     pseudo: (G,) whether a model labelled the box.
     masks: (G, H / 4, W / 4) uint8 coverage from 0 to 255, if the model wants masks.
     has_mask: (G,) whether the box was labelled with a mask.
-    prompt_ids: (B, P) for the text encoder, on the host. Short vocabularies are padded with the blank.
+    prompt_ids: (B, P) indices of the training prompts. Short vocabularies are padded with the blank.
     copies: (B, P) how many prompts of a fully padded vocabulary each column stands for: 1 for a real prompt.
     blank: (B, P) whether the column is padding.
     areas: (B, T, 4) xyxy of each mosaic tile.
     unknown: (B, T, P) whether a prompt is no negative on a tile. None if every prompt is one everywhere.
     skipped: a message for each image that could not be read.
+    padded: the boxes again, in fixed shapes.
+    text: what the text encoder needs for `prompt_ids`, if `OpenVocabularyDetector.to_device` has looked it up.
+    step_counts: `box_counts` over the whole optimizer step, divided by its number of batches on all ranks. Only a
+        detector with `normalises_by_step` gets it.
     """
 
     pixels: Tensor
@@ -47,14 +79,48 @@ class Batch(NamedTuple):
     areas: Tensor
     unknown: Tensor | None
     skipped: list[str]
+    padded: PaddedBoxes = None  # type: ignore[assignment]  # only until `pad`
+    text: tuple[Tensor, ...] | None = None
+    step_counts: Tensor | None = None
+
+    def pad(self, rows: int = 0, rows_per_image: int = 0) -> "Batch":
+        """Fill in `padded`, on the host. rows, rows_per_image: the least N and M."""
+        count, counts = len(self.boxes), np.array(self.counts)[:, None]
+        rows = max(rows, size_class(count + 1))
+        slots = np.arange(max(rows_per_image, size_class(max(self.counts))))
+
+        def extended(column: Tensor, value: int = 0) -> Tensor:
+            return torch.cat([column, column.new_full((rows - count, *column.shape[1:]), value)])
+
+        padded = PaddedBoxes(
+            boxes=extended(self.boxes),
+            owners=extended(self.owners, len(counts) - 1),
+            labels=extended(self.labels, -1),
+            pseudo=extended(self.pseudo),
+            masks=None if self.masks is None else extended(self.masks),
+            has_mask=extended(self.has_mask),
+            valid=torch.arange(rows) < count,
+            by_image=torch.from_numpy(np.where(slots < counts, counts.cumsum(0) - counts + slots, rows - 1)),
+        )
+        return self._replace(padded=padded)._with_boxes(count)
+
+    def _with_boxes(self, count: int) -> "Batch":
+        """The unpadded columns as views of the first `count` padded rows, so that nothing is stored or sent twice."""
+        columns = {name: column for name, column in self.padded._asdict().items() if name in self._fields}
+        return self._replace(**tree_map_only(Tensor, lambda column: column[:count], columns))
+
+    def fixed_shapes(self) -> "Batch":
+        """Without the fields whose shapes follow the number of boxes. `padded` still has them all."""
+        return self._with_boxes(0)._replace(counts=[], skipped=[])
 
     def to(self, device: torch.device) -> "Batch":
-        moved: dict[str, Any] = {
-            name: value.to(device, non_blocking=True)
-            for name, value in self._asdict().items()
-            if torch.is_tensor(value) and name != "prompt_ids"
-        }
-        return self._replace(**moved)
+        """Start to copy the batch to `device`."""
+        moved = tree_map_only(Tensor, lambda tensor: upload(tensor, device), self._with_boxes(0))
+        return moved._with_boxes(len(self.boxes))
+
+    def box_counts(self) -> Tensor:
+        """(2,) the number of boxes, and of boxes that have a class."""
+        return torch.stack([self.padded.valid.sum(), (self.padded.labels >= 0).sum()]).float()
 
     def images(self) -> Tensor:
         """(B, 3, H, W) RGB in [0, 1] with the colours jittered, in channels-last layout."""
@@ -79,7 +145,7 @@ def collate(samples: Sequence[Sample], vocabulary_size: int | None) -> Batch:
 
     lengths = np.array([len(sample.prompt_ids) for sample in samples])
     blanks = np.zeros_like(lengths) if vocabulary_size is None else vocabulary_size - lengths
-    width, tiles = (lengths + (blanks > 0)).max(), max(len(sample.areas) for sample in samples)
+    width, tiles = (lengths + (blanks > 0)).max(), size_class(max(len(sample.areas) for sample in samples))
     prompt_ids = np.full((len(samples), width), BLANK)
     areas = np.zeros((len(samples), tiles, 4), np.float32)
     unknown = np.zeros((len(samples), tiles, width), bool)
@@ -105,4 +171,4 @@ def collate(samples: Sequence[Sample], vocabulary_size: int | None) -> Batch:
         areas=torch.from_numpy(areas),
         unknown=torch.from_numpy(unknown) if unknown.any() else None,
         skipped=[message for sample in samples for message in sample.skipped],
-    )
+    ).pad()

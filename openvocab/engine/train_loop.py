@@ -89,7 +89,7 @@ class TrainLoop(EpochBasedTrainLoop):
             torch.manual_seed(hash((runner.seed, self._iter, runner.rank * len(batches) + index)))  # for dropout
             with runner.model.no_sync() if runner.distributed and index < len(batches) - 1 else nullcontext():
                 with wrapper.autocast():
-                    losses = runner.model(batch.to(wrapper.device))
+                    losses = runner.model(runner.detector.to_device(batch))
                 wrapper.backward(sum(losses.values()) * scale)
             totals = {name: totals.get(name, 0) + loss.detach() for name, loss in losses.items()}
         grad_norm = wrapper.step()

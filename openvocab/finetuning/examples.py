@@ -43,7 +43,7 @@ def learn_from_examples(
         batches = BatchPlan(len(samples), _BATCH_SIZE, _BATCH_SIZE, 1, 0).batches(0, 0, 0, _STEPS)
         for _, draws in zip(range(_STEPS), batches, strict=False):
             with torch.autocast(chosen.type, torch.bfloat16, enabled=bf16):
-                losses = detector(collate([samples[draw] for draw in draws], None).to(chosen))
+                losses = detector(detector.to_device(collate([samples[draw] for draw in draws], None)))
             optimizer.zero_grad()
             torch.stack(list(losses.values())).sum().backward()
             optimizer.step()

@@ -15,6 +15,7 @@ from openvocab.inference.engine import NO_CLASS_MAP
 from openvocab.inference.info import Settings
 from openvocab.models.learned import LearnedPrompts
 from openvocab.text.encoders import TextEncoder
+from openvocab.transfer import upload
 
 
 class FoldedDetector(nn.Module):
@@ -50,6 +51,10 @@ class OpenVocabularyDetector(BaseModel):
 
     scope = "mmengine"  # the OpenMMLab registry that the config's parts are looked up in
     sums_over_batch = False  # whether the loss grows with the batch, or is its mean
+    normalises_by_step = (
+        False  # whether `loss` reads `Batch.step_counts`, for which a step's batches are gathered first
+    )
+    has_fixed_shapes = False  # whether `loss` needs only `Batch.fixed_shapes` and never waits, as CUDA graphs require
     mask_modules: tuple[str, ...] = ()  # texts in the names of what `masks` adds
     finetuning_lr = 5e-4
     remembers_pictures = False  # whether, when frozen, it runs once for each picture. Fine-tuning then varies none.
@@ -70,6 +75,10 @@ class OpenVocabularyDetector(BaseModel):
         self._frozen_modules: list[nn.Module] = []
 
     @property
+    def device(self) -> torch.device:
+        return self.learned.zeros.device
+
+    @property
     def trains_masks(self) -> bool:
         trained = (name for name, parameter in self.named_parameters() if parameter.requires_grad)
         return any(text in name for name in trained for text in self.mask_modules)
@@ -86,11 +95,16 @@ class OpenVocabularyDetector(BaseModel):
     def prepare_training(self, prompts: Sequence[str], device: torch.device) -> None:
         """prompts: what the batches' `prompt_ids` index."""
         self.text_encoder.prepare_training(prompts, device)
-        self.learned.prepare_training(prompts)
+        self.learned.prepare_training(prompts, device)
+
+    def to_device(self, batch: Batch) -> Batch:
+        """Start to copy a batch from the host, along with its prompts' text, so that `loss` needs the host no more."""
+        return batch._replace(text=self.text_encoder.look_up(batch.prompt_ids.numpy())).to(self.device)
 
     def embeddings(self, batch: Batch) -> Tensor:
         """(B, P, width): each prompt's text embedding and then its learned part. `learned.split` parts them."""
-        text = self.text_encoder(batch.prompt_ids).to(batch.pixels.device, non_blocking=True)
+        looked_up = batch.text or self.text_encoder.look_up(batch.prompt_ids.cpu().numpy())
+        text = self.text_encoder(*(upload(each, self.device) for each in looked_up))
         return torch.cat([text, self.learned(batch.prompt_ids)], -1)
 
     def adapt_state(self, state: dict[str, Tensor]) -> dict[str, Tensor]:

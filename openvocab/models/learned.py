@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -31,17 +30,16 @@ class LearnedPrompts(nn.Module):
         self.weight = nn.Parameter(torch.zeros(len(names), self.width)) if names else None
         self.zeros: Tensor
         self.register_buffer("zeros", torch.zeros(1, self.width), persistent=False)
-        self._rows = np.zeros(0, np.int64)
+        self._rows = torch.zeros(0, dtype=torch.long)
 
-    def prepare_training(self, prompts: Sequence[str]) -> None:
+    def prepare_training(self, prompts: Sequence[str], device: torch.device) -> None:
         rows = {name: row for row, name in enumerate(self.names)}
-        self._rows = np.array([rows.get(prompt, len(rows)) for prompt in prompts], np.int64)
+        self._rows = torch.tensor([rows.get(prompt, len(rows)) for prompt in prompts], device=device)
 
     def forward(self, prompt_ids: Tensor) -> Tensor:
         if self.weight is None:
             return self.zeros[0].expand(*prompt_ids.shape, -1)
-        rows = torch.from_numpy(self._rows[prompt_ids.numpy()]).to(self.zeros.device, non_blocking=True)
-        return functional.embedding(rows, torch.cat([self.weight, self.zeros]))
+        return functional.embedding(self._rows[prompt_ids], torch.cat([self.weight, self.zeros]))
 
     def rows(self) -> dict[str, list[float]]:
         return {} if self.weight is None else dict(zip(self.names, self.weight.tolist(), strict=True))

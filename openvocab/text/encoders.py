@@ -108,7 +108,7 @@ class TextEncoder(nn.Module):
         return embeddings
 
     def prepare_training(self, prompts: Sequence[str], device: torch.device) -> None:
-        """Fix the list that `forward`'s ids index. A frozen encoder does all its work here."""
+        """Fix the list that `look_up`'s ids index. A frozen encoder does all its work here."""
         if not self.frozen:
             self._training_prompts.value = prompts
             return
@@ -122,14 +122,24 @@ class TextEncoder(nn.Module):
             table[part] = cache.embed(prompts[part], lambda missing: self.encode(missing, device))
         self._training_prompts.value, self._named_tower.value = table, None
 
-    def forward(self, prompt_ids: Tensor) -> Tensor:
-        """prompt_ids: (...) on the CPU, into the list given to `prepare_training`. Gives (..., D)."""
+    def look_up(self, prompt_ids: np.ndarray) -> tuple[Tensor, ...]:
+        """The host's part of encoding a batch: the arguments of `forward`.
+
+        prompt_ids: (B, P) indices of the list given to `prepare_training`.
+        """
         prepared = self._training_prompts.value
         if self.frozen:
-            return torch.from_numpy(prepared[prompt_ids.numpy()])
-        distinct, inverse = prompt_ids.unique(return_inverse=True)
-        embeddings = self._encode([prepared[index] for index in distinct.tolist()])
-        return functional.embedding(inverse.to(embeddings.device), embeddings)
+            return (torch.from_numpy(prepared[prompt_ids]),)
+        distinct, inverse = np.unique(prompt_ids, return_inverse=True)
+        tokens = self.loaded_tower().tokenizer([prepared[index] for index in distinct.tolist()], self.templates)
+        return torch.from_numpy(tokens), torch.from_numpy(inverse)
+
+    def forward(self, *looked_up: Tensor) -> Tensor:
+        """The (B, P, D) embeddings, from the tensors of `look_up` on the model's device."""
+        if self.frozen:
+            return looked_up[0]
+        tokens, inverse = looked_up
+        return functional.embedding(inverse, self.encode_tokens(tokens))
 
     def train(self, mode: bool = True) -> "TextEncoder":
         return super().train(mode and not self.frozen)

@@ -59,7 +59,9 @@ class ClipTower(nn.Module):
         text, length = self.text, tokens.shape[1]
         states = text.token_embedding(tokens) + text.positional_embedding[:length]
         states = text.transformer(states, attn_mask=text.attn_mask[:length, :length])
-        ends = states[torch.arange(tokens.shape[0]), tokens.argmax(1)]  # the end token has the highest id
+        ends = states[
+            torch.arange(tokens.shape[0], device=tokens.device), tokens.argmax(1)
+        ]  # the end token has the highest id
         return text.ln_final(ends) @ text.text_projection
 
 
