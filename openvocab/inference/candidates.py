@@ -33,6 +33,24 @@ class Candidates(NamedTuple):
         return Candidates(images, labels, scores, boxes, coefficients, self.prototypes)
 
 
+class DenseCandidates(NamedTuple):
+    """Each of B images' best K pairs of a place and a prompt, in falling order of score.
+
+    K is the count that was asked for, or the number of pairs if that is less, so it depends on shapes alone.
+
+    labels: (B, K) int64, each one's prompt's index.
+    scores: (B, K) float32. 0 marks a pair that does not pass the threshold; its other fields are valid but unused.
+    boxes: (B, K, 4) float32 xyxy in input pixels.
+    coefficients: (B, K, C), and prototypes: (B, C, h, w), as in `Candidates`. None without masks.
+    """
+
+    labels: Array
+    scores: Array
+    boxes: Array
+    coefficients: Array = None
+    prototypes: Array = None
+
+
 def select(candidates: Candidates, suppress: Suppress, iou: float, limit: int) -> Candidates:
     """One image's best `limit` after NMS, best first.
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from openvocab.data.batch import Batch
 from openvocab.errors import UserError
-from openvocab.inference.candidates import Candidates
+from openvocab.inference.candidates import Candidates, DenseCandidates
 from openvocab.inference.engine import NO_CLASS_MAP
 from openvocab.inference.info import Settings
 from openvocab.models.learned import LearnedPrompts
@@ -19,9 +19,10 @@ from openvocab.transfer import upload
 
 
 class FoldedDetector(nn.Module):
-    """A copy of a detector for inference. Both methods must be traceable, since exports are made from them."""
+    """A copy of a detector for inference. Exports are traced from `fold` and the forward methods."""
 
     takes_any_shape = True  # whether one trace holds for all image sizes. Only then is it converted for CPUs.
+    has_dense_path = False  # whether it implements `forward_dense`. If not, a GPU runs `forward`.
 
     def fold(self, embeddings: Tensor) -> dict[str, Tensor]:
         """All that is constant for a vocabulary. embeddings: (P, width) as `OpenVocabularyDetector.embeddings`."""
@@ -29,6 +30,19 @@ class FoldedDetector(nn.Module):
 
     def forward(self, pixels: Tensor, vocabulary: dict[str, Tensor], score_thr: Tensor) -> Candidates:
         """pixels: (B, H, W, 3) uint8 BGR. vocabulary: from `fold`. score_thr: a scalar."""
+        raise NotImplementedError
+
+    def forward_dense(
+        self, pixels: Tensor, vocabulary: dict[str, Tensor], score_thr: Tensor, count: int
+    ) -> DenseCandidates:
+        """Give each image's best candidates of `forward` in fixed shapes, without waiting for the device.
+
+        It is optional, and may be captured in a CUDA graph, so it must not read a tensor that is on the host.
+
+        pixels, vocabulary: as in `forward`.
+        score_thr: a scalar on the device of `pixels`.
+        count: the most candidates for an image.
+        """
         raise NotImplementedError
 
     def set_precision(self, dtype: torch.dtype) -> None:
