@@ -15,6 +15,7 @@ from openvocab.data.dataset import open_dataset
 from openvocab.data.order import Draw
 from openvocab.data.samples import Augmentation, TrainingSamples
 from openvocab.engine.optimizer import FusedExpMomentumEMA
+from openvocab.engine.step import TrainStep
 from openvocab.hardware import choose_device
 from openvocab.models.building import build_detector
 
@@ -38,13 +39,11 @@ def our_step(batch, prompts, precision, device):
         FusedExpMomentumEMA(model),
     )
 
+    take_step = TrainStep(model, wrapper, accumulation=1)
+
     def step():
-        with wrapper.autocast():
-            loss = sum(model(batch.to(device)).values())
-        wrapper.backward(loss)
-        wrapper.step()
+        take_step([batch], seed=0)
         average.update_parameters(model)
-        return loss.item()
 
     return step
 

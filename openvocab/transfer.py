@@ -1,4 +1,4 @@
-"""Moving tensors between the host and a GPU without making either wait for the other."""
+"""Moving tensors between the host, a GPU and the other ranks, without making the host wait."""
 
 import torch
 from torch import Tensor
@@ -9,6 +9,13 @@ def upload(tensor: Tensor, device: torch.device) -> Tensor:
     if device.type == "cuda" and tensor.device.type == "cpu":
         tensor = tensor.pin_memory()
     return tensor.to(device, non_blocking=True)
+
+
+def sum_over_ranks(tensor: Tensor) -> Tensor:
+    """All-reduce a tensor in place, on its own device. In a job of one process it stays as it is."""
+    if torch.distributed.is_initialized():
+        torch.distributed.all_reduce(tensor)
+    return tensor
 
 
 class HostCopy:

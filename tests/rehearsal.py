@@ -46,6 +46,9 @@ class DeviceTensor(torch.Tensor):
         is_parameter = isinstance(self, torch.nn.Parameter)
         return memo.setdefault(id(self), torch.nn.Parameter(copy, self.requires_grad) if is_parameter else copy)
 
+    def __reduce_ex__(self, protocol):
+        return self.detach().cpu().__reduce_ex__(protocol)
+
     def tolist(self):
         return self.cpu().tolist()
 
@@ -98,6 +101,7 @@ class Rehearsal(TorchDispatchMode):
             torch._C._ensureCUDADeviceGuardSet()
         for target, stand_in in self._stand_ins().items():
             stack.enter_context(mock.patch(target, stand_in))
+        stack.enter_context(mock.patch.object(torch, "lazy", torch.cpu, create=True))
         stack.enter_context(torch.autograd.set_multithreading_enabled(False))
         stack.enter_context(torch.backends.cudnn.flags(enabled=False))
         for switch in (torch._C._set_only_lift_cpu_tensors, torch.__future__.set_overwrite_module_params_on_conversion):

@@ -4,14 +4,20 @@ import math
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed.nn.functional as distributed
 from mmcv.cnn import build_norm_layer
 from torch import Tensor, nn
 from torch.nn import functional
 
 from openvocab.errors import UserError
+from openvocab.models.sync_batch_norm import SumOverRanks, SyncBatchNorm, update_running_statistics
 
 _INITIAL_LOG_SCALES = {"l2": math.log(1 / 0.07), "batch": -1.0, None: 0.0}
+
+
+def by_cell(x: Tensor) -> Tensor:
+    """(B, C, H, W) to (B, H · W, C)."""
+    # With `flatten(2).mT`, one image's gradient gets strides that the CPU's BatchNorm misreads.
+    return x.permute(0, 2, 3, 1).flatten(1, 2)
 
 
 class TextMap(NamedTuple):
@@ -47,9 +53,9 @@ class TextContrast(nn.Module):
     def forward(self, hidden: Tensor, embedding: nn.Conv2d) -> tuple[Tensor, TextMap]:
         """hidden: (B, C, H, W). embedding: W and b. Gives (B, H · W, K) features, and the map for them."""
         if self.unit_length:
-            features = functional.normalize(embedding(hidden).flatten(2).mT.float(), dim=2)
+            features = functional.normalize(by_cell(embedding(hidden)).float(), dim=2)
             return features, self._unit_map(torch.eye(features.shape[2], device=hidden.device))
-        features = hidden.flatten(2).mT
+        features = by_cell(hidden)
         with torch.autocast(hidden.device.type, enabled=False):
             return features, self._linear_map(embedding, features)
 
@@ -82,17 +88,14 @@ class TextContrast(nn.Module):
 
 def _batch_statistics(norm: Any, weight: Tensor, bias: Tensor, features: Tensor) -> tuple[Tensor, Tensor]:
     """The mean and variance of W h + b, from those of h, so that the wide embedding is never formed."""
-    synchronised = isinstance(norm, nn.SyncBatchNorm) and torch.distributed.is_initialized()
+    synchronised = isinstance(norm, SyncBatchNorm | nn.SyncBatchNorm) and torch.distributed.is_initialized()
     count = len(features) * (torch.distributed.get_world_size() if synchronised else 1)
 
     def batch_mean(total: Tensor) -> Tensor:
-        return (distributed.all_reduce(total) if synchronised else total) / count
+        return (SumOverRanks.apply(total) if synchronised else total) / count
 
     centre = batch_mean(features.sum(0))
     centred = features - centre
     mean, variance = weight @ centre + bias, (weight @ batch_mean(centred.T @ centred) * weight).sum(1).clamp(min=0)
-    with torch.no_grad():
-        norm.running_mean.lerp_(mean, norm.momentum)
-        norm.running_var.lerp_(variance * count / max(1, count - 1), norm.momentum)
-        norm.num_batches_tracked += 1
+    update_running_statistics(norm, mean, variance, count)
     return mean, variance

@@ -22,6 +22,7 @@ class YOLOWorld(OpenVocabularyDetector):
 
     scope = "mmyolo"
     sums_over_batch = True
+    has_fixed_shapes = True
     mask_modules = ("seg_preds", "proto_pred")
 
     def __init__(

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from openvocab import compat  # noqa: F401
 from openvocab.models.learned import PromptParts
-from yolo_world.contrast import TextContrast
+from yolo_world.contrast import TextContrast, by_cell
 
 # isort: split
 from mmyolo.models.dense_heads import YOLOv8HeadModule
@@ -54,7 +54,7 @@ def cell_anchors(x: Tensor, stride: int) -> Tensor:
 
 def by_anchor(branches: Any, maps: Sequence[Tensor]) -> Tensor:
     """Each level's branch on its map, as (B, A, channels)."""
-    return torch.cat([branch(x).flatten(2).mT for branch, x in zip(branches, maps, strict=True)], 1)
+    return torch.cat([by_cell(branch(x)) for branch, x in zip(branches, maps, strict=True)], 1)
 
 
 @MODELS.register_module()

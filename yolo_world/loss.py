@@ -14,6 +14,12 @@ from yolo_world.assigner import Positives, complete_iou
 from yolo_world.head import Predictions, decode_boxes
 
 
+def at_anchors(values: Tensor, images: Tensor, anchors: Tensor) -> Tensor:
+    """`values[images, anchors]` for (B, A, ...) values, with a backward pass that need not sort the indices."""
+    rows = images * values.shape[1] + anchors
+    return values.flatten(0, 1).index_select(0, rows.flatten()).unflatten(0, rows.shape)
+
+
 def distribution_focal_loss(bins: Tensor, boxes: Tensor, anchors: Tensor) -> Tensor:
     """Cross-entropy with the two bins around each true distance, summed over the four sides."""
     centres, strides = anchors[..., :2], anchors[..., 2:]
@@ -40,35 +46,38 @@ class RegionTextLoss:
 
     def __call__(self, predictions: Predictions, batch: Batch) -> dict[str, Tensor]:
         """Each term grows with the batch. Call it outside autocast."""
-        logits, anchors = predictions.logits.float(), predictions.anchors
+        logits, anchors, gts = predictions.logits.float(), predictions.anchors, batch.padded
         with torch.no_grad():
-            positives = self.assign(decode_boxes(predictions.bins, anchors), logits, anchors[:, :2], batch)
-        places = batch.owners[:, None], positives.anchors
-        weights = positives.targets * positives.shares
+            positives = self.assign(decode_boxes(predictions.bins, anchors), logits, anchors[:, :2], gts)
+        places = gts.owners[:, None], positives.anchors
+        weights = positives.targets * positives.weights
         scale = len(logits) / weights.sum().clamp(min=1)
 
-        bins, own_anchors = predictions.bins[places].float(), anchors[positives.anchors]
-        boxes, box_weights = batch.boxes[positives.objects], weights * ~batch.pseudo[positives.objects]  # λ_I
+        bins, own_anchors = at_anchors(predictions.bins, *places).float(), anchors[positives.anchors]
+        boxes, box_weights = gts.boxes[positives.gt_inds], weights * ~gts.pseudo[positives.gt_inds]  # λ_I
         overlaps = complete_iou(decode_boxes(bins, own_anchors), boxes)
+        distribution_losses = distribution_focal_loss(bins, boxes, own_anchors)
         losses = {
             "loss_cls": self.cls_weight * scale * self._contrast(logits, anchors, positives, batch),
             "loss_bbox": self.bbox_weight * scale * ((1 - overlaps) * box_weights).sum(),
-            "loss_dfl": self.dfl_weight
-            * scale
-            * (distribution_focal_loss(bins, boxes, own_anchors) * box_weights).sum(),
+            "loss_dfl": self.dfl_weight * scale * (distribution_losses * box_weights).sum(),
         }
-        if batch.masks is not None and predictions.coefficients is not None and predictions.prototypes is not None:
-            parts = predictions.coefficients[places].float(), predictions.prototypes.float()
-            losses["loss_mask"] = self.mask_weight * mask_loss(*parts, positives.objects, positives.shares, batch)
+        if gts.masks is not None and predictions.coefficients is not None and predictions.prototypes is not None:
+            parts = at_anchors(predictions.coefficients, *places).float(), predictions.prototypes.float()
+            losses["loss_mask"] = self.mask_weight * mask_loss(*parts, positives.gt_inds, positives.weights, gts)
         return losses
 
     def _contrast(self, logits: Tensor, anchors: Tensor, positives: Positives, batch: Batch) -> Tensor:
         """Binary cross-entropy, softplus(logit) − target · logit, without forming the dense targets."""
-        pairs = batch.owners[:, None], positives.anchors, batch.labels[positives.objects]
-        positive_logits, as_negative = logits[pairs], functional.softplus(logits)
+        places = batch.padded.owners[:, None], positives.anchors
+        labels = batch.padded.labels[positives.gt_inds, None].clamp(min=0)
+        positive_logits, as_negative = (
+            at_anchors(logits, *places).gather(2, labels)[..., 0],
+            functional.softplus(logits),
+        )
         total = -positives.targets * positive_logits
         if (known := batch.known(anchors[:, :2])) is not None:
             as_negative = as_negative * known
-            total = total + functional.softplus(positive_logits) * ~known[pairs]
+            total = total + functional.softplus(positive_logits) * ~known[*places, labels[..., 0]]
         copies = batch.copies * ~batch.blank if self.mask_blank else batch.copies
-        return (as_negative.sum(1) * copies).sum() + (total * positives.shares).sum()
+        return (as_negative.sum(1) * copies).sum() + (total * positives.weights).sum()

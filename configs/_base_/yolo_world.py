@@ -10,7 +10,7 @@ model = dict(
     bbox_head=dict(type="YOLOWorldHead", normalisation="batch"),
     loss=dict(mask_blank=True),
 )
-sync_bn = "torch"
+sync_bn = True
 train_dataloader = dict(
     batch_size=16,
     total_batch_size=512,

@@ -5,7 +5,6 @@ from collections import defaultdict
 from typing import Any
 
 import torch
-from mmengine.device import get_device
 from mmengine.model import BaseAveragedModel
 from mmengine.optim import DefaultOptimWrapperConstructor, OptimWrapper
 from mmengine.optim.scheduler import _ParamScheduler
@@ -21,25 +20,32 @@ class MixedPrecisionOptimWrapper(OptimWrapper):
 
     def __init__(self, optimizer: torch.optim.Optimizer, precision: str = "auto", max_grad_norm: float = math.inf):
         super().__init__(optimizer)
-        self.device, self.max_grad_norm = torch.device(get_device()), max_grad_norm
+        self.device, self.max_grad_norm = optimizer.param_groups[0]["params"][0].device, max_grad_norm
         self.dtype = choose_dtype(precision, self.device)
+        self._skips_on_device = False
         self.scaler = torch.GradScaler(self.device.type, init_scale=2.0**10, enabled=self.dtype == torch.float16)
 
     def autocast(self) -> torch.autocast:
-        return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32)
+        # Each weight is used once in a pass, and a cached cast would not belong to a CUDA graph.
+        return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32, cache_enabled=False)
 
     def backward(self, loss: Tensor) -> None:
         self.scaler.scale(loss).backward()
 
-    def step(self) -> float:
-        """Gives the gradient's norm. If that is not finite, the weights stay as they are."""
-        self.scaler.unscale_(self.optimizer)
-        parameters = [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
-        norm = nn.utils.clip_grad_norm_(parameters, self.max_grad_norm).item()
-        if math.isfinite(norm):
-            self.scaler.step(self.optimizer)
+    def step(self) -> Tensor:
+        """Clip the gradient and update the weights, unless the gradient is not finite. Gives its norm."""
+        optimizer = self.optimizer
+        self.scaler.unscale_(optimizer)
+        parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        norm = nn.utils.clip_grad_norm_(parameters, self.max_grad_norm)
+        if self._skips_on_device:
+            optimizer.found_inf = (~norm.isfinite()).float()  # how a GradScaler tells a fused optimizer
+            optimizer.step()
+        elif norm.isfinite():
+            optimizer.step()
+            # Not sooner: SGD would leave its momentum uninitialised if it skipped its first step.
+            self._skips_on_device = all(group.get("fused") for group in optimizer.param_groups)
         self.scaler.update()
-        self.zero_grad()
         return norm
 
     def state_dict(self) -> dict[str, Any]:

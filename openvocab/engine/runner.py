@@ -6,9 +6,10 @@ from typing import Any, TypeVar
 
 import torch
 from mmengine.device import get_device
-from mmengine.dist import broadcast_object_list, master_only
+from mmengine.dist import broadcast, broadcast_object_list, get_backend, get_world_size, master_only
 from mmengine.hooks import CheckpointHook
-from mmengine.model import MMDistributedDataParallel, is_model_wrapper
+from mmengine.model import convert_sync_batchnorm, is_model_wrapper, revert_sync_batchnorm
+from mmengine.registry import MODEL_WRAPPERS
 from mmengine.runner import Runner
 from torch import Tensor, nn
 
@@ -20,6 +21,7 @@ from openvocab.models.base import OpenVocabularyDetector
 from openvocab.models.building import build_detector, load_state
 from openvocab.models.loading import load_model
 from openvocab.models.model_file import SavedModel
+from openvocab.models.sync_batch_norm import synchronise_batch_norms
 
 Value = TypeVar("Value")
 
@@ -31,6 +33,8 @@ class OpenVocabRunner(Runner):
     resume: True for the work folder's latest checkpoint if there is one, or a checkpoint's path.
     trainable: see `OpenVocabularyDetector.train_only`.
     compile: whether to `torch.compile` the parts of the model.
+    cuda_graphs: whether CUDA graphs run each batch's forward and backward pass.
+    sync_bn: True for our `SyncBatchNorm`, or one of MMEngine's names, which apply only on GPUs.
     """
 
     @property
@@ -82,13 +86,28 @@ class OpenVocabRunner(Runner):
             raise shared[0]
         return shared[0]
 
-    def wrap_model(self, model_wrapper_cfg: dict[str, Any] | None, model: nn.Module) -> nn.Module:
+    def wrap_model(self, model_wrapper_cfg: dict[str, Any] | None, model: OpenVocabularyDetector) -> nn.Module:
+        model = model.to(get_device())
         if self._train_loop is None:
-            return model.to(get_device())
-        if self.distributed and get_device() == "cpu":
-            unused = self.cfg.get("find_unused_parameters", False)
-            return MMDistributedDataParallel(model, broadcast_buffers=False, find_unused_parameters=unused)
-        return super().wrap_model(model_wrapper_cfg, model)
+            return model
+        if self.cfg.get("cuda_graphs"):
+            _check_graphs_apply(model)
+        sync_bn = self.cfg.get("sync_bn") if self.world_size > 1 else None
+        if sync_bn is True:
+            synchronise_batch_norms(model)
+        elif sync_bn and model.device.type == "cuda":
+            model = convert_sync_batchnorm(model, sync_bn)
+        if not self.distributed:
+            return revert_sync_batchnorm(model)
+        if self.cfg.get("cuda_graphs"):  # the step averages the gradients itself
+            for tensor in model.state_dict().values():
+                broadcast(tensor)
+            return model
+        options = {"broadcast_buffers": False, "find_unused_parameters": self.cfg.get("find_unused_parameters", False)}
+        options["device_ids"] = [model.device.index] if model.device.type == "cuda" else None
+        return MODEL_WRAPPERS.build(
+            {"type": "MMDistributedDataParallel", "module": model} | options | (model_wrapper_cfg or {})
+        )
 
     def register_hook(self, hook: Any, priority: Any = None) -> None:
         super().register_hook(hook, priority)
@@ -134,3 +153,13 @@ class OpenVocabRunner(Runner):
             self.saved_model(checkpoints.gather_checkpoint(self, {}, optimizer=False)["state_dict"]).write(path)
             self.logger.info(f"The model is in {path}")
         return model
+
+
+def _check_graphs_apply(model: OpenVocabularyDetector) -> None:
+    if model.device.type == "cpu":
+        raise UserError("`cuda_graphs` needs a GPU, and this run is on the CPU. Set cuda_graphs=False.")
+    if not model.has_fixed_shapes or not model.text_encoder.frozen:
+        what = type(model).__name__ if model.text_encoder.frozen else "a text encoder that is trained"
+        raise UserError(f"CUDA graphs can't hold the training step of {what}. Set cuda_graphs=False.")
+    if get_world_size() > 1 and model.device.type == "cuda" and get_backend() != "nccl":
+        raise UserError("CUDA graphs can hold only NCCL's collectives. Use that backend, or set cuda_graphs=False.")

@@ -4,28 +4,43 @@ import math
 import signal
 import threading
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager, nullcontext
-from itertools import islice
-from typing import Any
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from itertools import chain
+from typing import Any, NamedTuple
 
 import torch
-from mmengine.dist import all_reduce
+from mmengine.dist import barrier
 from mmengine.registry import LOOPS
 from mmengine.runner import EpochBasedTrainLoop
-from torch import Tensor
 
 from openvocab.data.batch import Batch
 from openvocab.engine.loader import TrainingLoader
+from openvocab.engine.step import GraphedTrainStep, StepResult, TrainStep
 from openvocab.errors import UserError
+from openvocab.transfer import HostCopy, sum_over_ranks, upload
 
 _LOGGED_STEPS = 10_000  # MMEngine copies a scalar's whole history whenever it adds to it
 _SAMPLES_TO_JUDGE = 1000
 
 
+class _StepReport(NamedTuple):
+    """A step's numbers from all ranks, on their way to the host.
+
+    values: the stop signals, the unreadable images, the gradient's norm, and then a value for each of `loss_names`.
+    """
+
+    values: HostCopy
+    loss_names: list[str]
+
+
 @LOOPS.register_module()
 class TrainLoop(EpochBasedTrainLoop):
-    """max_unreadable: the run stops when more than this share of samples had an image that could not be read.
+    """Reads each step's losses only after the next step is queued, so that the GPU always has work.
+
+    Hooks therefore get the losses of the step before, except in a run's first step and in an epoch's last.
+
+    max_unreadable: the run stops when more than this share of samples had an image that could not be read.
     max_bad_steps: it stops when this many steps in a row had a loss or gradient that is not finite.
     The other arguments are EpochBasedTrainLoop's.
     """
@@ -38,9 +53,12 @@ class TrainLoop(EpochBasedTrainLoop):
     ) -> None:
         super().__init__(runner, TrainingLoader(runner.detector, **dataloader), **kwargs)
         self.max_unreadable, self.max_bad_steps = max_unreadable, max_bad_steps
-        self._terminated = False
+        self._got_sigterm = self._any_rank_got_sigterm = False
         self._samples = self._unreadable = self._bad_steps = 0
+        self._seconds_waited = 0.0
         self._reported: set[str] = set()
+        self._unread: list[_StepReport] = []
+        self._log_values: dict[str, float] = {}
 
     def run(self) -> torch.nn.Module:
         runner, samples, plan = self.runner, self.dataloader.dataset, self.dataloader.plan
@@ -50,7 +68,9 @@ class TrainLoop(EpochBasedTrainLoop):
             f"A step is {plan.total_batch} images: {plan.world_size} processes × {plan.accumulation} batches × "
             f"{plan.batch_size}, in {runner.optim_wrapper.dtype}"
         )
-        runner.detector.prepare_training(samples.vocabulary.prompts, runner.optim_wrapper.device)
+        runner.detector.prepare_training(samples.vocabulary.prompts, runner.detector.device)
+        kind = GraphedTrainStep if runner.cfg.get("cuda_graphs") else TrainStep
+        self._step = kind(runner.model, runner.optim_wrapper, plan.accumulation)
         self._batches = self.dataloader.stream(runner.seed, self._iter, self._max_epochs)
         with closing(self._batches), self._noticing_sigterm():
             return super().run()
@@ -62,52 +82,54 @@ class TrainLoop(EpochBasedTrainLoop):
         for history in runner.message_hub.log_scalars.values():
             history.max_length = _LOGGED_STEPS
         for index in range(self._iter - self._epoch * steps, steps):
-            started = time.perf_counter()
-            batches = list(islice(self._batches, self.dataloader.plan.accumulation))
-            waited = time.perf_counter() - started
-            runner.call_hook("before_train_iter", batch_idx=index, data_batch=batches)
-            outputs, terminated = self._step(batches)
-            seconds = time.perf_counter() - started
-            outputs |= {"images/s": self.dataloader.plan.total_batch / seconds, "data_wait": waited / seconds}
-            runner.call_hook("after_train_iter", batch_idx=index, data_batch=batches, outputs=outputs)
-            self._iter += 1
-            if terminated:
-                name = f"iter_{self._iter}.pth"
-                runner.save_checkpoint(runner.work_dir, name, meta={"epoch": self._epoch, "iter": self._iter})
-                runner.logger.info(f"Stopped by SIGTERM, and saved {name}. Continue with --resume.")
-                raise SystemExit(128 + signal.SIGTERM)
+            self._run_step(index, is_last=index == steps - 1)
+            if self._any_rank_got_sigterm:
+                self._save_and_exit()
         runner.call_hook("after_train_epoch")
         self._epoch += 1
 
-    def _step(self, batches: Sequence[Batch]) -> tuple[dict[str, float], bool]:
-        """Gives what is logged, and whether any rank was told to stop."""
-        runner, wrapper = self.runner, self.runner.optim_wrapper
-        # DDP averages over ranks, and accumulation adds.
-        scale = runner.world_size if runner.detector.sums_over_batch else 1 / len(batches)
-        totals: dict[str, Tensor] = {}
-        for index, batch in enumerate(batches):
-            torch.manual_seed(hash((runner.seed, self._iter, runner.rank * len(batches) + index)))  # for dropout
-            with runner.model.no_sync() if runner.distributed and index < len(batches) - 1 else nullcontext():
-                with wrapper.autocast():
-                    losses = runner.model(runner.detector.to_device(batch))
-                wrapper.backward(sum(losses.values()) * scale)
-            totals = {name: totals.get(name, 0) + loss.detach() for name, loss in losses.items()}
-        grad_norm = wrapper.step()
+    def _run_step(self, index: int, is_last: bool) -> None:
+        """Hooks get the step's first batch. The others are not loaded until they are needed."""
+        runner, plan = self.runner, self.dataloader.plan
+        started, self._seconds_waited = time.perf_counter(), 0.0
+        first = [self._next_batch()]
+        runner.call_hook("before_train_iter", batch_idx=index, data_batch=first)
+        batches = chain(first, (self._next_batch() for _ in range(plan.accumulation - 1)))
+        self._unread.append(self._share(self._step(batches, seed=hash((runner.seed, self._iter)))))
+        self._read_reports(leave=0 if is_last or not self._log_values else 1)
+        seconds = time.perf_counter() - started
+        speed = {"images/s": plan.total_batch / seconds, "data_wait": self._seconds_waited / seconds}
+        runner.call_hook("after_train_iter", batch_idx=index, data_batch=first, outputs=self._log_values | speed)
+        self._iter += 1
 
-        skipped = [message for batch in batches for message in batch.skipped]
-        notes = torch.tensor([self._terminated, len(skipped)], device=wrapper.device)
-        shared = torch.cat([notes, torch.stack(list(totals.values())) * scale / runner.world_size])
-        all_reduce(shared)
-        terminated, unreadable, *values = shared.tolist()
-        self._count_unreadable(skipped, round(unreadable))
-        self._check_finite(grad_norm + sum(values))
-        outputs = {"loss": sum(values), **dict(zip(totals, values, strict=True)), "grad_norm": grad_norm}
-        return outputs | ({"unreadable": self._unreadable} if self._unreadable else {}), terminated > 0
+    def _next_batch(self) -> Batch:
+        started = time.perf_counter()
+        batch = next(self._batches)
+        self._seconds_waited += time.perf_counter() - started
+        return batch
 
-    def _count_unreadable(self, own: list[str], count: int) -> None:
-        for message in sorted(set(own) - self._reported):
+    def _share(self, result: StepResult) -> _StepReport:
+        for message in sorted(set(result.skipped) - self._reported):
             self.runner.logger.warning(f"Skipped: {message}")
-        self._reported.update(own)
+        self._reported.update(result.skipped)
+        counts = upload(torch.tensor([self._got_sigterm, len(result.skipped)]), result.grad_norm.device)
+        values = torch.stack([*counts, result.grad_norm / self.runner.world_size, *result.losses.values()])
+        return _StepReport(HostCopy(sum_over_ranks(values)), list(result.losses))
+
+    def _read_reports(self, leave: int) -> None:
+        """Read all but the last `leave`. Every rank reads the same values in the same step, and so acts alike."""
+        while len(self._unread) > leave:
+            report = self._unread.pop(0)
+            signals, unreadable, grad_norm, *losses = report.values.read().tolist()
+            self._any_rank_got_sigterm |= signals > 0
+            self._count_unreadable(round(unreadable))
+            self._count_bad_steps(grad_norm + sum(losses))
+            self._log_values = {"loss": sum(losses), **dict(zip(report.loss_names, losses, strict=True))}
+            self._log_values["grad_norm"] = grad_norm
+            if self._unreadable:
+                self._log_values["unreadable"] = self._unreadable
+
+    def _count_unreadable(self, count: int) -> None:
         self._samples += self.dataloader.plan.total_batch
         self._unreadable += count
         tiles = self.dataloader.dataset.augmentation.tiles
@@ -118,24 +140,27 @@ class TrainLoop(EpochBasedTrainLoop):
                 f"{min(self._reported, default='')} `openvocab inspect` lists them all."
             )
 
-    def _check_finite(self, value: float) -> None:
+    def _count_bad_steps(self, value: float) -> None:
         self._bad_steps = 0 if math.isfinite(value) else self._bad_steps + 1
         if self._bad_steps >= self.max_bad_steps:
             raise UserError(
                 f"The loss or its gradient has not been finite for {self._bad_steps} steps. The last checkpoint is "
                 "sound: resume from it with a lower rate, or with optim_wrapper.precision=fp32."
             )
-        if self._bad_steps:  # the step was skipped, but its forward pass has reached BatchNorm's statistics
-            for name, buffer in self.runner.detector.named_buffers():
-                if name.endswith(("running_mean", "running_var")):
-                    buffer.nan_to_num_(*[float(name.endswith("var"))] * 3)
+
+    def _save_and_exit(self) -> None:
+        runner, name = self.runner, f"iter_{self._iter}.pth"
+        runner.save_checkpoint(runner.work_dir, name, meta={"epoch": self._epoch, "iter": self._iter})
+        barrier()  # a launcher kills the job as soon as one rank has ended
+        runner.logger.info(f"Stopped by SIGTERM, and saved {name}. Continue with --resume.")
+        raise SystemExit(128 + signal.SIGTERM)
 
     @contextmanager
     def _noticing_sigterm(self) -> Iterator[None]:
         if threading.current_thread() is not threading.main_thread():
             yield
             return
-        previous = signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_terminated", True))
+        previous = signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_got_sigterm", True))
         try:
             yield
         finally:

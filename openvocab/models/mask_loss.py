@@ -5,40 +5,51 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from openvocab.data.batch import Batch
+from openvocab.data.batch import PaddedBoxes
 from openvocab.data.masks import MASK_STRIDE
 
-_VALUES_A_CHUNK = 1 << 23
+_VALUES_PER_CHUNK = {"cpu": 1 << 21}  # what stays in the cache
+_VALUES_ELSEWHERE = 1 << 25
 
 
-def mask_loss(coefficients: Tensor, prototypes: Tensor, objects: Tensor, shares: Tensor, batch: Batch) -> Tensor:
-    """Each positive's mean BCE over its object's box, averaged in each picture and summed over the pictures.
+def mask_loss(coefficients: Tensor, prototypes: Tensor, gt_inds: Tensor, weights: Tensor, boxes: PaddedBoxes) -> Tensor:
+    """Each positive's mean BCE over its object's box, averaged in each image and summed over the images.
 
-    coefficients: (G, K, C) of K positives for each box of the batch.
+    coefficients: (N, K, C) of K positives for each row of `boxes`, in that row's image.
     prototypes: (B, C, H / 4, W / 4).
-    objects: (G, K) the box that each positive is trained on.
-    shares: (G, K) how much of a positive each one is; 0 for none.
+    gt_inds: (N, K) the row that each positive is trained on.
+    weights: (N, K) how much of a positive each one is; 0 for none.
     """
-    assert batch.masks is not None
-    weights = shares * (batch.has_mask & ~batch.pseudo)[objects]
-    step = max(1, _VALUES_A_CHUNK // prototypes[0, 0].numel())
-    total = 0 * (coefficients.sum() + prototypes[:, :, 0, 0].sum())  # every rank must use every parameter
-    pictures = zip(prototypes, *(each.split(batch.counts) for each in (coefficients, objects, weights)), strict=True)
-    for maps, own_coefficients, own_objects, own_weights in pictures:
-        own_weights = own_weights / own_weights.sum().clamp(min=1)
-        chunks = (each.flatten(0, 1).split(step) for each in (own_coefficients, own_objects, own_weights))
-        for chunk, rows, weight in zip(*chunks, strict=True):
-            # Recomputed in the backward pass, so that memory doesn't follow the number of objects.
-            losses = checkpoint(_mean_in_boxes, chunk, maps, batch.masks[rows], batch.boxes[rows], use_reentrant=False)
-            total = total + (losses * weight).sum()
-    return total
+    weights = weights * (boxes.has_mask & ~boxes.pseudo)[gt_inds]
+    image_totals = weights.new_zeros(len(prototypes)).index_add_(0, boxes.owners, weights.sum(1))
+    weights = weights / image_totals.clamp(min=1)[boxes.owners, None]
+
+    budget = _VALUES_PER_CHUNK.get(prototypes.device.type, _VALUES_ELSEWHERE)
+    step = max(1, budget // (max(coefficients.shape[1:]) * prototypes.shape[2:].numel()))
+    maps = prototypes.flatten(2).contiguous()
+    chunks = zip(*(each.split(step) for each in (coefficients, boxes.owners, gt_inds)), strict=True)
+    # Recomputed in the backward pass, so that memory doesn't follow the number of objects.
+    losses = [
+        checkpoint(_mean_bce_in_boxes, *chunk, maps, boxes, use_reentrant=False, preserve_rng_state=False)
+        for chunk in chunks
+    ]
+    return (torch.cat(losses) * weights).sum()
 
 
-def _mean_in_boxes(coefficients: Tensor, maps: Tensor, coverage: Tensor, boxes: Tensor) -> Tensor:
-    logits = (coefficients @ maps.flatten(1)).view(coverage.shape)
+def _mean_bce_in_boxes(
+    coefficients: Tensor, owners: Tensor, gt_inds: Tensor, maps: Tensor, boxes: PaddedBoxes
+) -> Tensor:
+    """(n, K) for n rows. maps: (B, C, h · w) the prototypes."""
+    assert boxes.masks is not None
+    coverage = boxes.masks[gt_inds]
+    logits = (coefficients @ maps.index_select(0, owners)).view(coverage.shape)
     losses = functional.binary_cross_entropy_with_logits(logits, coverage / 255, reduction="none")
-    cells = torch.arange(max(coverage.shape[1:]), device=boxes.device)
-    start, stop = (boxes[:, :, None] / MASK_STRIDE).split(2, 1)
-    columns, rows = ((cells + 1 > start) & (cells < stop)).float().unbind(1)
-    columns, rows = columns[:, : coverage.shape[2]], rows[:, : coverage.shape[1]]
-    return ((losses * columns[:, None]).sum(2) * rows).sum(1) / (columns.sum(1) * rows.sum(1)).clamp(min=1)
+    left, top, right, bottom = (boxes.boxes[gt_inds] / MASK_STRIDE).unbind(2)
+    rows, columns = _cells_between(top, bottom, coverage.shape[2]), _cells_between(left, right, coverage.shape[3])
+    return ((losses * columns[:, :, None]).sum(3) * rows).sum(2) / (columns.sum(2) * rows.sum(2)).clamp(min=1)
+
+
+def _cells_between(start: Tensor, stop: Tensor, count: int) -> Tensor:
+    """(..., count) 1 for the cells of an axis that the interval touches, and 0 for the others."""
+    cells = torch.arange(count, device=start.device)
+    return ((cells + 1 > start[..., None]) & (cells < stop[..., None])).float()

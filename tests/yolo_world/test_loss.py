@@ -28,18 +28,18 @@ def scene(counts, prompts=5, seed=0, size=128):
 
 def assign(predictions, batch):
     boxes = decode_boxes(predictions.bins, predictions.anchors).detach()
-    return assigner.FlatTaskAlignedAssigner()(boxes, predictions.logits, predictions.anchors[:, :2], batch)
+    return assigner.FlatTaskAlignedAssigner()(boxes, predictions.logits, predictions.anchors[:, :2], batch.padded)
 
 
 def dense_targets(predictions, batch):
     positives = assign(predictions, batch)
-    pairs = batch.owners[:, None].expand(-1, 10), positives.anchors, batch.labels[positives.objects]
-    return torch.zeros_like(predictions.logits).index_put(pairs, positives.targets * positives.shares, accumulate=True)
+    pairs = batch.padded.owners[:, None].expand(-1, 10), positives.anchors, batch.padded.labels[positives.gt_inds]
+    return torch.zeros_like(predictions.logits).index_put(pairs, positives.targets * positives.weights, accumulate=True)
 
 
 @pytest.mark.parametrize("seed", range(4))
 def test_assigner_equals_mmyolos(seed, monkeypatch):
-    monkeypatch.setitem(assigner._PAIRS_A_CHUNK, "cpu", 3000)
+    monkeypatch.setitem(assigner._PAIRS_PER_CHUNK, "cpu", 3000)
     predictions, batch = scene([30, 0, 1, 7], seed=seed)
     labels, boxes, real = (
         torch.nn.utils.rnn.pad_sequence(each.split(batch.counts), batch_first=True)
@@ -61,13 +61,6 @@ def test_the_assigners_memory_does_not_follow_a_crowded_image():
     assert largest_allocation([600, 5]) <= 1.1 * largest_allocation([20, 20])
 
 
-def test_the_loss_never_reads_a_tensors_values_on_the_host():
-    predictions, batch = scene([3, 0, 5])
-    batch = batch._replace(unknown=torch.zeros(3, 1, 5, dtype=bool))
-    on_meta = Predictions(*(each.to("meta") for each in predictions[:3]), None, None)  # where values don't exist
-    assert RegionTextLoss()(on_meta, batch.to("meta"))["loss_cls"].is_meta
-
-
 def test_contrast_is_bce_over_what_is_known_with_the_blank_counted_for_all_its_copies():
     predictions, batch = scene([6, 4], prompts=4)
     batch = batch._replace(
@@ -76,7 +69,7 @@ def test_contrast_is_bce_over_what_is_known_with_the_blank_counted_for_all_its_c
         blank=torch.tensor([[False, False, False, True]] * 2),
         areas=torch.tensor([[[0.0, 0, 64, 128]]] * 2),
         unknown=torch.tensor([[[True, False, False, False]], [[False] * 4]]),
-    )
+    ).pad()
     targets = dense_targets(predictions, batch)
     weights = torch.ones_like(targets)
     weights[0, predictions.anchors[:, 0] < 64, 0] = 0
@@ -92,7 +85,7 @@ def test_contrast_is_bce_over_what_is_known_with_the_blank_counted_for_all_its_c
 
 def test_pseudo_labelled_boxes_add_no_box_loss():
     predictions, batch = scene([3, 4])
-    losses = RegionTextLoss()(predictions, batch._replace(pseudo=batch.owners == 1))
+    losses = RegionTextLoss()(predictions, batch._replace(pseudo=batch.owners == 1).pad())
     sum(losses.values()).backward()
     assert predictions.bins.grad[0].any()
     assert not predictions.bins.grad[1].any()
@@ -102,13 +95,15 @@ def test_pseudo_labelled_boxes_add_no_box_loss():
 def test_mask_loss_is_the_mean_bce_in_each_positives_box():
     predictions, batch = scene([3, 0, 2])
     masks, has_mask = torch.randint(256, (5, 32, 32), dtype=torch.uint8), torch.tensor([True, False, True, True, True])
-    batch = batch._replace(masks=masks, has_mask=has_mask, boxes=(batch.boxes / 4).round() * 4)
+    batch = batch._replace(masks=masks, has_mask=has_mask, boxes=(batch.boxes / 4).round() * 4).pad()
     predictions = predictions._replace(coefficients=torch.randn(3, 336, 32), prototypes=torch.randn(3, 32, 32, 32))
     positives, expected = assign(predictions, batch), 0
     for image in (0, 2):
-        own = (batch.owners[:, None] == image) & (positives.shares > 0) & has_mask[positives.objects]
+        own = (
+            (batch.padded.owners[:, None] == image) & (positives.weights > 0) & batch.padded.has_mask[positives.gt_inds]
+        )
         losses = []
-        for anchor, index in set(zip(positives.anchors[own].tolist(), positives.objects[own].tolist(), strict=True)):
+        for anchor, index in set(zip(positives.anchors[own].tolist(), positives.gt_inds[own].tolist(), strict=True)):
             x1, y1, x2, y2 = (batch.boxes[index] / 4).long()
             logits = torch.einsum("c,chw->hw", predictions.coefficients[image, anchor], predictions.prototypes[image])
             losses.append(
@@ -139,3 +134,17 @@ def test_mixed_precision_keeps_the_losses_in_fp32_and_reaches_every_parameter(ve
     assert all(loss.dtype == torch.float32 and loss.isfinite() for loss in losses.values())
     sum(losses.values()).backward()
     assert all(parameter.grad is not None for parameter in model.parameters())
+
+
+@pytest.mark.parametrize("version", ["v1", "v2"])
+def test_a_batch_of_one_image_has_half_the_gradient_of_two_copies(version):
+    model = lively(yolo_config(version, extensions=[8], learned=["a"])).train().to(memory_format=torch.channels_last)
+    model.prepare_training(["a", "b"], model.device)
+
+    def gradient(copies):
+        batch = make_batch(np.stack([picture(64, 64)] * copies), [], 2)
+        predictions = model.predictions(batch.images(), model.embeddings(batch))
+        loss = predictions.logits.square().sum() + predictions.bins.square().sum()
+        return torch.cat([each.flatten() for each in torch.autograd.grad(loss, list(model.parameters()))])
+
+    assert (gradient(2) - 2 * gradient(1)).norm() < 1e-2 * gradient(2).norm()

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 from pathlib import Path
 
 import torch
@@ -13,9 +14,12 @@ from mmengine.registry import HOOKS
 class Witness(Hook):
     """Writes each rank's evaluated rows and last weights. It can freeze BatchNorm, and send the process a signal."""
 
-    def __init__(self, frozen_norms=False, signal_name=None, step=None, rank=0, while_saving=False):
+    def __init__(self, frozen_norms=False, signal_name=None, step=None, rank=0, while_saving=False, seconds_to_save=0):
         self.frozen_norms, self.signal_name, self.step, self.rank = frozen_norms, signal_name, step, rank
-        self.while_saving, self.rows = while_saving, []
+        self.while_saving, self.seconds_to_save, self.rows = while_saving, seconds_to_save, []
+
+    def before_save_checkpoint(self, runner, checkpoint):
+        time.sleep(self.seconds_to_save)
 
     def before_train_iter(self, runner, batch_idx, data_batch=None):
         if self.frozen_norms:

@@ -72,6 +72,11 @@ def test_two_nodes_with_separate_folders_take_the_steps_of_one_rank(tmp_path, sh
     assert (alone - together).norm() < 1e-3 * alone.norm()
 
 
+def test_sync_batch_norm_gives_the_whole_batchs_gradient_under_ddp_compile_and_cuda_graphs():
+    status, errors = finish(start(*torchrun(free_port(), "--nproc-per-node", 2), "tests/openvocab/engine/two_ranks.py"))
+    assert status == 0, errors
+
+
 def test_slurm_tasks_give_the_metrics_of_one_rank(tmp_path, shapes, model_file):
     config, port = write_config(tmp_path, shapes), free_port()
     options = ["model.input_size=128", "model.masks=True", "test_evaluator.results_file={}"]
@@ -109,13 +114,26 @@ def test_a_killed_run_resumes_to_the_same_weights(tmp_path, shapes):
         )
 
     assert run(signal_name="SIGTERM", step=8)[0] == 143  # in the last epoch with mosaic
-    assert run(signal_name="SIGKILL", step=10, while_saving=True)[0] == -9
-    assert sorted(path.name for path in work.glob("[ei]*.pth")) == ["epoch_1.pth", "iter_9.pth"]
+    assert run(signal_name="SIGKILL", step=11, while_saving=True)[0] == -9
+    assert sorted(path.name for path in work.glob("[ei]*.pth")) == [
+        "epoch_1.pth",
+        "iter_10.pth",
+    ]  # the signal is read a step late
     for folder in (work, tmp_path / "left alone"):
         status, errors = run(folder)
         assert status == 0, errors
     resumed, whole = (load_model(folder / "model.safetensors").state for folder in (work, tmp_path / "left alone"))
     torch.testing.assert_close(resumed, whole, rtol=0, atol=0)
+
+
+def test_no_rank_ends_before_the_first_has_saved_after_sigterm(tmp_path, shapes):
+    """A launcher would then kill rank 0."""
+    config = witnessed(tmp_path, shapes, signal_name="SIGTERM", step=1, rank=1, seconds_to_save=2)
+    job = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    ranks = [start("tools/train.py", config, "--work-dir", tmp_path, **job, RANK=str(rank)) for rank in range(2)]
+    assert finish(ranks[1])[0] == 143
+    assert [path.name for path in tmp_path.glob("iter_*.pth")] == ["iter_3.pth"]
+    assert finish(ranks[0])[0] == 143
 
 
 def test_edadet_trains_under_torchrun_and_resumes(tmp_path, shapes):
