@@ -1,7 +1,11 @@
-"""Mosaic samples a second on one core, beside Ultralytics' and MMYOLO's loaders, on a COCO-format dataset."""
+"""Mosaic samples a second on one core, beside Ultralytics' and MMYOLO's loaders, on a COCO-format dataset.
+
+Also the decodes a sample, for a total batch of 512 on a dataset of COCO's size.
+"""
 
 import argparse
 import tempfile
+from itertools import chain
 from pathlib import Path
 
 import cv2
@@ -11,18 +15,33 @@ from mmengine.config import Config
 from mmengine.registry import init_default_scope
 from mmyolo.registry import DATASETS
 
+from benchmarks.decodes import count_decodes
 from benchmarks.rivals import import_ultralytics, write_yolo_split
 from benchmarks.timing import describe_machine, median_times, report
 from openvocab.data.dataset import open_dataset
-from openvocab.data.order import Draw
+from openvocab.data.order import BatchPlan
 from openvocab.data.samples import Augmentation, TrainingSamples
 
-SAMPLES = 135  # about a window, so that every round decodes one
+SAMPLES = 128  # a window, so that every round decodes one
+COCO_IMAGES = 118_287
 
 
 def ours(dataset, window):
     samples = TrainingSamples([dataset], 640, Augmentation(window=window))
-    return lambda at: len(samples[Draw(0, at // len(dataset), at % len(dataset), 9)].boxes)
+    draws = chain.from_iterable(BatchPlan(len(samples), 16, 16, 1, 0).batches(0, 0, 0, epochs=10_000))
+    return lambda at: len(samples[next(draws)].boxes)
+
+
+def report_decodes():
+    for workers in (4, 0, 2, 8):
+        for ranks in (1, 4, 8, 32):
+            found = count_decodes(BatchPlan(COCO_IMAGES, 512, 16, ranks, workers))
+            print(
+                f"{ranks} ranks × {workers} workers: {found.per_sample:.2f} decodes a sample "
+                f"(target 1.4: {'met' if found.per_sample <= 1.4 else 'MISSED'}), {found.most_cached} images a worker, "
+                f"{found.distinct.mean():.0f} distinct images a step (least {found.distinct.min()})",
+                flush=True,
+            )
 
 
 def ultralytics(dataset, folder):
@@ -69,3 +88,4 @@ if __name__ == "__main__":
     for name, target in (("Ultralytics", 2), ("MMYOLO", 4), ("independent tiles", None)):
         report(f"A sample, against {name}", times["ours"] / SAMPLES, times[name] / SAMPLES, target)
     print("Boxes a sample:", {name: round(np.mean(counts).item(), 1) for name, counts in boxes.items()})
+    report_decodes()

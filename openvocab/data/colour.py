@@ -1,10 +1,14 @@
 """Colour jitter as one matrix an image, which the device applies along with the conversion to RGB."""
 
+import math
+
 import numpy as np
 
 _BGR_TO_UNIT_RGB = np.eye(3)[::-1] / 255
 _TO_GREY = np.full((3, 3), 1 / 3)
 _QUARTER_TURN_ABOUT_GREY = np.array([[0, -1, 1], [1, 0, -1], [-1, 1, 0]]) / np.sqrt(3)
+# Every jitter is a weighted sum of these three.
+_BASIS = _BGR_TO_UNIT_RGB @ np.stack([_TO_GREY, np.eye(3) - _TO_GREY, _QUARTER_TURN_ABOUT_GREY])
 
 
 def colour_matrix(hsv: tuple[float, float, float], random: np.random.Generator) -> np.ndarray:
@@ -12,6 +16,7 @@ def colour_matrix(hsv: tuple[float, float, float], random: np.random.Generator) 
 
     hsv: the largest turn of hue as a share of the circle, and the largest relative changes of saturation and value.
     """
-    hue, saturation, value = random.uniform(-1, 1, 3) * hsv
-    turn = np.cos(2 * np.pi * hue) * (np.eye(3) - _TO_GREY) + np.sin(2 * np.pi * hue) * _QUARTER_TURN_ABOUT_GREY
-    return (_BGR_TO_UNIT_RGB @ (_TO_GREY + (1 + saturation) * turn) * (1 + value)).astype(np.float32)
+    hue, saturation, value = (limit * random.uniform(-1, 1) for limit in hsv)
+    angle, chroma = 2 * math.pi * hue, (1 + saturation) * (1 + value)
+    weights = [1 + value, chroma * math.cos(angle), chroma * math.sin(angle)]
+    return np.dot(weights, _BASIS.reshape(3, 9)).reshape(3, 3).astype(np.float32)

@@ -17,6 +17,8 @@ from openvocab.data.table import AnnotationTable
 from openvocab.errors import UserError
 from openvocab.files import PathLike, data_path
 
+Tile = tuple[int, int]  # an image of several datasets: its dataset's index, and its row there
+
 _FILES_TO_PROBE = 20
 
 
@@ -62,7 +64,7 @@ class RegionTextDataset:
 
     def size(self, row: int) -> tuple[int, int]:
         """The recorded width and height."""
-        return self.table.images["width"][row].as_py(), self.table.images["height"][row].as_py()
+        return self.table.image_size(row)
 
     def read_image(self, row: int, long_side: int | None = None) -> np.ndarray:
         return read_image(self.path(row), self.size(row), long_side)

@@ -36,7 +36,8 @@ def place_mask(
     """
     start = np.floor(box[:2] / MASK_STRIDE).astype(int) * MASK_STRIDE
     width, height = (np.ceil(box[2:] / MASK_STRIDE).astype(int) * MASK_STRIDE - start).tolist()
-    zoom, shift = placement.extent / image_size, placement.origin - start
+    zoom = np.array([span.extent for span in placement]) / image_size
+    shift = np.array([span.origin for span in placement]) - start
     if isinstance(mask, list):
         polygons = [(np.reshape(polygon, (-1, 2)) * zoom + shift).ravel().tolist() for polygon in mask]
         pixels = np.ascontiguousarray(rle.decode(encode_mask(polygons, width, height)))
@@ -46,7 +47,7 @@ def place_mask(
         pixels = cv2.warpAffine(
             np.ascontiguousarray(rle.decode(encode_mask(mask, *image_size))), matrix, (width, height)
         )
-    (left, top), (right, bottom) = (placement.area.reshape(2, 2) - start).clip(0)
+    (left, top), (right, bottom) = (np.reshape(placement.area, (2, 2)) - start).clip(0)
     pixels[:top] = pixels[bottom:] = pixels[:, :left] = pixels[:, right:] = 0
 
     coverage = np.zeros((size // MASK_STRIDE,) * 2, np.uint8)

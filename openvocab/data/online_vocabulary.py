@@ -1,33 +1,33 @@
 """The online vocabulary (YOLO-World, section 3.2): a sample's own classes, and negatives from its datasets."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from openvocab.data.dataset import Tile
 from openvocab.data.table import AnnotationTable
 
 BLANK = 0  # the id of the empty prompt
 
-Class = tuple[int, int]  # a dataset's index, and a label in it
-Tile = tuple[int, int]  # a dataset's index, and an image's row in it
-
 
 class SampleVocabulary(NamedTuple):
     """prompt_ids: (P,) distinct.
-    columns: each chosen class's position in `prompt_ids`.
+    columns: (G,) each region's position in `prompt_ids`. -1 if it has no class, or there was no room for its class.
     unknown: (tiles, P) whether a prompt may be on a tile without a box, and so is no negative there.
     """
 
     prompt_ids: np.ndarray
-    columns: dict[Class, int]
+    columns: np.ndarray
     unknown: np.ndarray
 
 
 class OnlineVocabulary:
-    """size: the most prompts in a sample. None gives every sample all classes.
+    """Draws each sample's prompts. Inside it, the classes of all datasets are numbered in one sequence.
+
+    size: the most prompts in a sample. None gives every sample all classes.
     synonyms: whether a class is drawn as any of its prompts, or always as the first.
     min_negative_count: a phrase is drawn as a negative only if it has this many boxes, when any phrase has.
     """
@@ -36,23 +36,21 @@ class OnlineVocabulary:
         self, tables: Sequence[AnnotationTable], size: int | None, synonyms: bool, min_negative_count: int
     ) -> None:
         self.tables, self.size, self.synonyms = tables, size, synonyms
-        lists = [table.classes["prompts"].combine_chunks() for table in tables]
-        encoded = pa.concat_arrays([pa.array([""]), *(each.flatten() for each in lists)]).dictionary_encode()
-        self._texts, self._ids = encoded.dictionary, encoded.indices.to_numpy()
-        self._starts, self._is_own, self._pools = [], [], []
-        start = 1
-        for table, prompts in zip(tables, lists, strict=True):
-            starts = start + np.concatenate([[0], np.cumsum(pc.list_value_length(prompts).to_numpy())])
-            is_own = np.zeros(len(self._texts), bool)
-            is_own[self._ids[start : starts[-1]]] = True
-            pool = np.arange(len(prompts))
-            if table.kind == "grounding":
-                frequent = np.bincount(table.labels, minlength=len(pool)) >= min_negative_count
-                pool = pool[frequent] if frequent.any() else pool
-            self._starts.append(starts)
-            self._is_own.append(is_own)
-            self._pools.append(pool)
-            start = starts[-1]
+        lists = pa.concat_arrays([table.classes["prompts"].combine_chunks() for table in tables])
+        encoded = pa.concat_arrays([pa.array([""]), lists.flatten()]).dictionary_encode()
+        self._texts = encoded.dictionary
+        # Class c has the prompts `_ids[_starts[c] : _starts[c + 1]]`.
+        self._ids = encoded.indices.to_numpy()[1:].astype(np.int64)
+        self._counts = pc.list_value_length(lists).to_numpy()
+        self._starts = np.concatenate([[0], self._counts.cumsum()])
+        self._first_class = np.cumsum([0, *(table.classes.num_rows for table in tables)])
+
+        self._is_foreign = np.ones((len(tables), len(self._texts)), bool)
+        self._negatives = []
+        for dataset, table in enumerate(tables):
+            first, last = self._first_class[dataset : dataset + 2]
+            self._is_foreign[dataset, self._ids[self._starts[first] : self._starts[last]]] = False
+            self._negatives.append(first + _negative_labels(table, min_negative_count))
 
     @property
     def prompts(self) -> list[str]:
@@ -60,59 +58,73 @@ class OnlineVocabulary:
         return self._texts.to_pylist()
 
     def sample(
-        self, positives: Sequence[Class], tiles: Sequence[Tile], random: np.random.Generator
+        self, datasets: np.ndarray, labels: np.ndarray, tiles: Sequence[Tile], random: np.random.Generator
     ) -> SampleVocabulary:
-        """If the positives alone are too many, some get no column."""
-        columns: dict[Class, int] = {}
-        column_of_prompt: dict[int, int] = {}
-        for candidate in self._candidates(positives, tiles, random):
-            if len(column_of_prompt) == self.size:
-                break
-            if candidate not in columns:
-                ids = self._prompt_ids(*candidate)
-                chosen = ids[random.integers(len(ids))] if self.synonyms and len(ids) > 1 else ids[0]
-                columns[candidate] = column_of_prompt.setdefault(chosen, len(column_of_prompt))
-        prompt_ids = np.fromiter(column_of_prompt, np.int64)
-        unknown = [self._unknown(tile, prompt_ids, column_of_prompt, columns) for tile in tiles]
-        return SampleVocabulary(prompt_ids, columns, np.array(unknown, bool).reshape(len(tiles), len(prompt_ids)))
+        """Draw a sample's prompts.
 
-    def _prompt_ids(self, dataset: int, label: int) -> list[int]:
-        starts = self._starts[dataset]
-        return self._ids[starts[label] : starts[label + 1]].tolist()
+        datasets, labels: (G,) each region's dataset, and its class there or -1.
+        tiles: the images that the sample shows.
+        """
+        classes = np.where(labels < 0, -1, self._first_class[datasets] + labels)
+        candidates = self._candidates(_distinct(classes[classes >= 0]), tiles, random)
+        synonym = (random.random(len(candidates)) * self._counts[candidates]).astype(int) if self.synonyms else 0
+        drawn = self._ids[self._starts[candidates] + synonym]
+        prompt_ids = _distinct(drawn)[: self.size]
+
+        column_of_prompt = dict(zip(prompt_ids.tolist(), range(len(prompt_ids)), strict=True))
+        prompt_of_class = dict(zip(candidates.tolist(), drawn.tolist(), strict=True))
+        columns = [column_of_prompt.get(prompt_of_class.get(each), -1) for each in classes.tolist()]
+        unknown = self._is_foreign[:, prompt_ids][[dataset for dataset, _ in tiles]]
+        for tile, row in zip(tiles, unknown, strict=True):
+            if self.tables[tile[0]].kind == "federated":
+                row[:] = True
+            for prompt, is_known in self._knowledge(tile, prompt_of_class).items():
+                if prompt in column_of_prompt:
+                    row[column_of_prompt[prompt]] = not is_known
+        return SampleVocabulary(prompt_ids, np.array(columns, np.int64), unknown)
+
+    def _candidates(self, positives: np.ndarray, tiles: Sequence[Tile], random: np.random.Generator) -> np.ndarray:
+        """Distinct classes, in the order in which they deserve a column."""
+        if self.size is None:
+            return _distinct(np.concatenate([*self._negatives, positives]))
+        absent = np.array([each for tile in tiles for each in self._listed(tile, "absent")], int)
+        pools = [self._negatives[dataset] for dataset in sorted({dataset for dataset, _ in tiles})]
+        others = [pool if len(pool) <= self.size else random.choice(pool, self.size, False) for pool in pools]
+        groups = positives, absent, np.concatenate([np.empty(0, int), *others])
+        return _distinct(np.concatenate([random.permutation(group) for group in groups]))
+
+    def _knowledge(self, tile: Tile, prompt_of_class: dict[int, int]) -> dict[int, bool]:
+        """For the prompts that an image's annotations speak of, whether all their objects on it have boxes."""
+        dataset, row = tile
+        table, first = self.tables[dataset], int(self._first_class[dataset])
+        present = {first + label for label in table.labels[table.region_slice(row)].tolist() if label >= 0}
+        known = {prompt: True for each in self._listed(tile, "absent") for prompt in self._prompt_ids(each)}
+        # Another class may have brought in a synonym of one that is here.
+        known |= {prompt: False for each in present for prompt in self._prompt_ids(each)}
+        exhaustive = present.difference(self._listed(tile, "partial"))
+        return known | {prompt_of_class[each]: True for each in exhaustive if each in prompt_of_class}
+
+    def _prompt_ids(self, class_index: int) -> list[int]:
+        return self._ids[self._starts[class_index] : self._starts[class_index + 1]].tolist()
 
     def _listed(self, tile: Tile, column: str) -> list[int]:
-        return self.tables[tile[0]].images[column][tile[1]].as_py() or []
-
-    def _candidates(
-        self, positives: Sequence[Class], tiles: Sequence[Tile], random: np.random.Generator
-    ) -> Iterator[Class]:
-        """Classes in the order in which they deserve a column."""
-        if self.size is None:
-            yield from ((dataset, label) for dataset, pool in enumerate(self._pools) for label in pool.tolist())
-            yield from positives
-            return
-        absent = [(tile[0], label) for tile in tiles for label in self._listed(tile, "absent")]
-        others = []
-        for dataset in sorted({dataset for dataset, _ in tiles}):
-            pool = self._pools[dataset]
-            others += [(dataset, label) for label in random.choice(pool, min(len(pool), self.size), False).tolist()]
-        for group in (list(dict.fromkeys(positives)), absent, others):
-            yield from (group[at] for at in random.permutation(len(group)).tolist())
-
-    def _unknown(
-        self, tile: Tile, prompt_ids: np.ndarray, column_of_prompt: dict[int, int], columns: dict[Class, int]
-    ) -> np.ndarray:
+        """The classes that a federated dataset lists as "absent" from an image, or as "partial" on it."""
         dataset, row = tile
-        table = self.tables[dataset]
-        if table.kind == "federated":
-            absent = [each for label in self._listed(tile, "absent") for each in self._prompt_ids(dataset, label)]
-            unknown = ~np.isin(prompt_ids, absent)
-        else:
-            unknown = ~self._is_own[dataset][prompt_ids]
-        present = {label for label in table.labels[table.region_slice(row)].tolist() if label >= 0}
-        # Another class may have brought in a synonym of one that is here.
-        synonyms = (each for label in present for each in self._prompt_ids(dataset, label))
-        unknown[[column_of_prompt[each] for each in synonyms if each in column_of_prompt]] = True
-        exhaustive = present.difference(self._listed(tile, "partial"))
-        unknown[[columns[dataset, label] for label in exhaustive if (dataset, label) in columns]] = False
-        return unknown
+        if self.tables[dataset].kind != "federated":
+            return []
+        first = int(self._first_class[dataset])
+        return [first + label for label in self.tables[dataset].images[column][row].as_py() or []]
+
+
+def _negative_labels(table: AnnotationTable, min_count: int) -> np.ndarray:
+    """The labels that may be drawn as negatives."""
+    labels = np.arange(table.classes.num_rows)
+    if table.kind != "grounding":
+        return labels
+    frequent = np.bincount(table.labels, minlength=len(labels)) >= min_count
+    return labels[frequent] if frequent.any() else labels
+
+
+def _distinct(values: np.ndarray) -> np.ndarray:
+    """In the order of their first appearance."""
+    return np.fromiter(dict.fromkeys(values.tolist()), np.int64)

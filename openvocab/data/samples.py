@@ -1,19 +1,23 @@
 """Training samples: mosaics of one or more datasets, each with its own vocabulary."""
 
+from bisect import bisect_right
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
 
 from openvocab.data.colour import colour_matrix
-from openvocab.data.dataset import RegionTextDataset
+from openvocab.data.dataset import RegionTextDataset, Tile
+from openvocab.data.image_cache import ImageCache
 from openvocab.data.images import UnreadableImage
-from openvocab.data.masks import MASK_STRIDE, parse_mask, place_mask
-from openvocab.data.mosaic import Placement, compose
-from openvocab.data.online_vocabulary import OnlineVocabulary, Tile
-from openvocab.data.order import Draw, TileOrder
+from openvocab.data.masks import MASK_STRIDE
+from openvocab.data.mosaic import compose
+from openvocab.data.online_vocabulary import OnlineVocabulary
+from openvocab.data.order import WINDOW, Draw, TileOrder
+from openvocab.data.regions import RegionPlacer, Regions, usable_regions  # noqa: F401
 from openvocab.data.table import AnnotationTable
 from openvocab.errors import UserError
 
@@ -21,14 +25,14 @@ from openvocab.errors import UserError
 @dataclass(frozen=True)
 class Augmentation:
     """mosaic_off_epochs: the last epochs, in which samples are single images.
-    window: tiles come from a window of this many images; None draws them independently, and decodes four a sample.
+    window: tiles come from a window of up to this many images; None draws them independently, and decodes all four.
     scale, translate: see `compose`. hsv: see `colour_matrix`. flip, mixup: probabilities.
     refit_boxes: a box with a mask becomes the box of what is visible of the mask.
     """
 
     mosaic: bool = True
     mosaic_off_epochs: int = 0
-    window: int | None = 128
+    window: int | None = WINDOW
     scale: float = 0.5
     translate: float = 0.1
     flip: float = 0.5
@@ -43,7 +47,7 @@ class Augmentation:
 
 
 class Sample(NamedTuple):
-    """The fields are those of `Batch`, for one picture."""
+    """The fields are those of `Batch`, for one image."""
 
     pixels: np.ndarray
     colour: np.ndarray
@@ -58,16 +62,20 @@ class Sample(NamedTuple):
     skipped: list[str]
 
 
-@dataclass
-class _Regions:
-    """What the tiles of one sample add up to."""
+class Mosaic(NamedTuple):
+    """A sample before it has a vocabulary, a colour jitter and a flip.
 
-    tiles: list[Tile] = field(default_factory=list)
-    areas: list[np.ndarray] = field(default_factory=list)
-    boxes: list[np.ndarray] = field(default_factory=list)
-    classes: list[tuple[int, int]] = field(default_factory=list)
-    pseudo: list[bool] = field(default_factory=list)
-    masks: list[np.ndarray | None] = field(default_factory=list)
+    pixels: (size, size, 3) uint8 BGR.
+    tiles: the T images in view.
+    areas: (T, 4) float32 xyxy of each.
+    skipped: a message for each image that could not be read.
+    """
+
+    pixels: np.ndarray
+    regions: Regions
+    tiles: list[Tile]
+    areas: np.ndarray
+    skipped: list[str]
 
 
 class TrainingSamples:
@@ -92,18 +100,17 @@ class TrainingSamples:
     ) -> None:
         self.datasets, self.size, self.augmentation, self.masks = datasets, size, augmentation, masks
         tables = [dataset.table for dataset in datasets]
-        self._usable = [usable_regions(table) for table in tables]
-        for dataset, usable in zip(datasets, self._usable, strict=True):
+        self._placer = RegionPlacer(tables, size, masks, augmentation.refit_boxes)
+        for dataset, usable in zip(datasets, self._placer.usable, strict=True):
             _check_trainable(dataset, usable, masks)
         self.vocabulary = OnlineVocabulary(tables, vocabulary_size, synonyms, min_negative_count)
         self._rows = [np.repeat(np.arange(len(table), dtype=np.int32), _repeats(table, balance)) for table in tables]
-        self._ends = np.cumsum([len(rows) for rows in self._rows])
+        self._ends = list(accumulate(len(rows) for rows in self._rows))
         self.order = TileOrder(len(self), augmentation.window)
-        self.windows_kept = 1
-        self._decoded: dict[Tile, np.ndarray] = {}
+        self.cache = ImageCache(datasets, size, capacity=augmentation.window or 0)
 
     def __len__(self) -> int:
-        return int(self._ends[-1])
+        return self._ends[-1]
 
     @property
     def metainfo(self) -> dict[str, Any]:
@@ -121,7 +128,7 @@ class TrainingSamples:
     def summary(self) -> list[str]:
         """A line for each dataset that accounts for its boxes."""
         lines = []
-        for dataset, usable in zip(self.datasets, self._usable, strict=True):
+        for dataset, usable in zip(self.datasets, self._placer.usable, strict=True):
             table = dataset.table
             crowds = int(table.regions["crowd"].to_numpy().sum())
             lines.append(
@@ -131,106 +138,70 @@ class TrainingSamples:
         return lines
 
     def __getitem__(self, draw: Draw) -> Sample:
-        settings = self.augmentation
         random = np.random.default_rng([draw.seed, draw.epoch, draw.position])
-        tiles = [self._tile(index) for index in self.order.tiles(draw)]
-        layers = [tiles[:1]]
-        if settings.mosaic and draw.epochs_left > settings.mosaic_off_epochs:
-            layers = [tiles[:4], tiles[4:]] if random.random() < settings.mixup else [tiles[:4]]
+        sample = self._with_vocabulary(self._mosaic(draw, random), random)
+        return _mirrored(sample) if random.random() < self.augmentation.flip else sample
 
-        regions, pictures = _Regions(), []
-        skipped: list[str] = []
-        for layer in layers:
-            images = [self._image(tile, skipped) for tile in layer]
-            picture, placements = compose(images, self.size, settings.scale, settings.translate, random)
-            pictures.append(picture)
-            for tile, placement in zip(layer, placements, strict=True):
-                if placement is not None:
-                    self._add_regions(regions, tile, placement)
-        if len(pictures) == 2:
-            share = random.beta(32, 32)
-            pictures[0] = cv2.addWeighted(pictures[0], share, pictures[1], 1 - share, 0)
-        sample = self._labelled(pictures[0], regions, skipped, random)
-        return _mirrored(sample) if random.random() < settings.flip else sample
+    def read_tiles(self, draw: Draw, count: int) -> tuple[list[Tile], list[np.ndarray | None], list[str]]:
+        """A sample's first `count` tiles, their images, and a message for each that is None as it can't be read."""
+        tiles = [self._tile(index) for index in self.order.tiles(draw)[:count]]
+        images: list[np.ndarray | None] = []
+        skipped = []
+        for tile in tiles:
+            try:
+                images.append(self.cache[tile])
+            except UnreadableImage as error:
+                images.append(None)
+                skipped.append(str(error))
+        self.cache.release(map(self._tile, self.order.finished(draw)))
+        return tiles, images, skipped
 
     def _tile(self, index: int) -> Tile:
-        dataset = int(self._ends.searchsorted(index, "right"))
-        return dataset, int(self._rows[dataset][index - self._ends[dataset]])
+        dataset = bisect_right(self._ends, index)
+        return dataset, self._rows[dataset].item(index - self._ends[dataset])
 
-    def _image(self, tile: Tile, skipped: list[str]) -> np.ndarray | None:
-        image = self._decoded.pop(tile, None)
-        if image is None:
-            try:
-                image = self.datasets[tile[0]].read_image(tile[1], self.size)
-            except UnreadableImage as error:
-                skipped.append(str(error))
-                return None
-            if (zoom := self.size / max(image.shape[:2])) < 1:
-                shape = [max(1, round(side * zoom)) for side in image.shape[1::-1]]
-                image = cv2.resize(image, shape, interpolation=cv2.INTER_AREA)
-        self._decoded[tile] = image
-        if len(self._decoded) > self.order.largest_window * self.windows_kept:
-            del self._decoded[next(iter(self._decoded))]  # the least recently used
-        return image
+    def _mosaic(self, draw: Draw, random: np.random.Generator) -> Mosaic:
+        """One image, a mosaic of four, or a MixUp of two mosaics."""
+        settings, count = self.augmentation, 1
+        if settings.mosaic and draw.epochs_left > settings.mosaic_off_epochs:
+            count = 8 if random.random() < settings.mixup else 4
+        tiles, images, skipped = self.read_tiles(draw, count)
 
-    def _add_regions(self, regions: _Regions, tile: Tile, placement: Placement) -> None:
-        index, row = tile
-        dataset = self.datasets[index]
-        table, span, image_size = dataset.table, dataset.table.region_slice(row), dataset.size(row)
-        corners = table.boxes[span].reshape(-1, 2, 2).cumsum(1) / image_size
-        boxes, keep = placement.move_boxes(corners)
-        kept = np.flatnonzero(keep & self._usable[index][span])
-        boxes = boxes[kept]
-        masks: list[np.ndarray | None] = [None] * len(kept)
-        if self.masks or self.augmentation.refit_boxes:
-            texts = table.regions["mask"][span].to_pylist()
-            for at, region in enumerate(kept):
-                if mask := parse_mask(texts[region]):
-                    masks[at], fitted = place_mask(mask, image_size, placement, boxes[at], self.size)
-                    if self.augmentation.refit_boxes and fitted is not None:
-                        boxes[at] = fitted
-        regions.tiles.append(tile)
-        regions.areas.append(placement.area)
-        regions.boxes.append(boxes)
-        regions.classes += [(index, label) for label in table.labels[span][kept].tolist()]
-        regions.pseudo += table.regions["pseudo"][span].to_numpy()[kept].tolist()
-        regions.masks += masks
+        pixels, placements = compose(images[:4], self.size, settings.scale, settings.translate, random)
+        if count == 8:
+            other_pixels, other_placements = compose(images[4:], self.size, settings.scale, settings.translate, random)
+            share = random.beta(32, 32)
+            pixels = cv2.addWeighted(pixels, share, other_pixels, 1 - share, 0)
+            placements += other_placements
 
-    def _labelled(
-        self, pixels: np.ndarray, regions: _Regions, skipped: list[str], random: np.random.Generator
-    ) -> Sample:
-        named = [each for each in regions.classes if each[1] >= 0]
-        vocabulary = self.vocabulary.sample(named, regions.tiles, random)
-        kept = [at for at, each in enumerate(regions.classes) if each[1] < 0 or each in vocabulary.columns]
+        shown = [tile for tile, placement in zip(tiles, placements, strict=True) if placement]
+        placed = [placement for placement in placements if placement]
+        areas = np.array([placement.area for placement in placed], np.float32).reshape(-1, 4)
+        return Mosaic(pixels, self._placer.place(shown, placed), shown, areas, skipped)
+
+    def _with_vocabulary(self, mosaic: Mosaic, random: np.random.Generator) -> Sample:
+        """Draw the prompts, and leave out the regions whose class found no room among them."""
+        regions = mosaic.regions
+        vocabulary = self.vocabulary.sample(regions.datasets, regions.labels, mosaic.tiles, random)
+        (kept,) = ((regions.labels < 0) | (vocabulary.columns >= 0)).nonzero()
         masks = None
         if self.masks:
             masks = np.zeros((len(kept), self.size // MASK_STRIDE, self.size // MASK_STRIDE), np.uint8)
-            for target, at in zip(masks, kept, strict=True):
-                if (mask := regions.masks[at]) is not None:
-                    target[:] = mask
+            for target, at in zip(masks, kept.tolist(), strict=True):
+                target[:] = regions.masks.get(at, 0)
         return Sample(
-            pixels=pixels,
+            pixels=mosaic.pixels,
             colour=colour_matrix(self.augmentation.hsv, random),
-            boxes=np.concatenate([np.empty((0, 4)), *regions.boxes], dtype=np.float32)[kept],
-            labels=np.array([vocabulary.columns.get(regions.classes[at], -1) for at in kept], np.int64),
-            pseudo=np.array(regions.pseudo, bool)[kept],
+            boxes=regions.boxes[kept],
+            labels=vocabulary.columns[kept],
+            pseudo=regions.pseudo[kept],
             masks=masks,
-            has_mask=np.array([regions.masks[at] is not None for at in kept], bool),
+            has_mask=np.array([at in regions.masks for at in kept.tolist()], bool),
             prompt_ids=vocabulary.prompt_ids,
-            areas=np.array(regions.areas, np.float32).reshape(-1, 4),
+            areas=mosaic.areas,
             unknown=vocabulary.unknown,
-            skipped=skipped,
+            skipped=mosaic.skipped,
         )
-
-
-def usable_regions(table: AnnotationTable) -> np.ndarray:
-    """(regions,) whether each can be trained on: it is no crowd, and some of it is inside its image."""
-    usable = ~table.regions["crowd"].to_numpy()
-    owners = table.regions["image"].to_numpy()
-    for axis, side in enumerate(("width", "height")):
-        start, length = table.boxes[:, axis], table.boxes[:, axis + 2]
-        usable &= (length > 0) & (start > -length) & (start < table.images[side].to_numpy()[owners])
-    return usable
 
 
 def _check_trainable(dataset: RegionTextDataset, usable: np.ndarray, masks: bool) -> None:
@@ -257,7 +228,7 @@ def _repeats(table: AnnotationTable, threshold: float) -> np.ndarray:
 def _mirrored(sample: Sample) -> Sample:
     def mirror(boxes: np.ndarray) -> np.ndarray:
         mirrored = boxes.copy()
-        mirrored[:, [0, 2]] = sample.pixels.shape[1] - boxes[:, [2, 0]]
+        mirrored[:, 0::2] = sample.pixels.shape[1] - boxes[:, 2::-2]
         return mirrored
 
     return sample._replace(

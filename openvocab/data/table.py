@@ -106,9 +106,18 @@ class AnnotationTable:
     def labels(self) -> np.ndarray:
         return self.regions["label"].to_numpy()
 
+    @cached_property
+    def _image_numbers(self) -> dict[str, np.ndarray]:
+        """Views of the table. NumPy reads one value many times faster than Arrow."""
+        return {name: self.images[name].to_numpy() for name in ("width", "height", "first", "count")}
+
+    def image_size(self, row: int) -> tuple[int, int]:
+        """The recorded width and height."""
+        return self._image_numbers["width"].item(row), self._image_numbers["height"].item(row)
+
     def region_slice(self, row: int) -> slice:
-        first = self.images["first"][row].as_py()
-        return slice(first, first + self.images["count"][row].as_py())
+        first = self._image_numbers["first"].item(row)
+        return slice(first, first + self._image_numbers["count"].item(row))
 
     def take_images(self, rows: Sequence[int] | np.ndarray) -> "AnnotationTable":
         regions = _renumbered(self.regions, "image", _positions(rows, len(self)))

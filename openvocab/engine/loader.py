@@ -1,8 +1,10 @@
 """Training batches, from a config's `train_dataloader`."""
 
 import signal
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
+from itertools import tee
 from typing import Any
 
 import torch
@@ -12,7 +14,7 @@ from torch.utils.data import DataLoader
 
 from openvocab.data.batch import Batch, collate
 from openvocab.data.dataset import RegionTextDataset, open_dataset
-from openvocab.data.order import BatchPlan
+from openvocab.data.order import CACHED_IMAGES, BatchPlan, Draw
 from openvocab.data.samples import Augmentation, TrainingSamples
 from openvocab.errors import UserError
 from openvocab.models.base import OpenVocabularyDetector
@@ -31,6 +33,7 @@ class TrainingLoader:
     dataset: one dataset's config, or a list of them to mix.
     batch_size: the most images that a GPU takes at a time.
     total_batch_size: the images of an optimizer step, on all GPUs together; `batch_size` on each by default.
+    cached_images: the decoded images that the workers of all ranks keep together; see `BatchPlan`.
     The other arguments are those of `Augmentation` and `TrainingSamples`.
     """
 
@@ -42,6 +45,7 @@ class TrainingLoader:
         total_batch_size: int | None = None,
         num_workers: int = 0,
         augmentation: dict[str, Any] | None = None,
+        cached_images: int = CACHED_IMAGES,
         **samples: Any,
     ) -> None:
         self.rank, world_size = get_dist_info()
@@ -52,28 +56,45 @@ class TrainingLoader:
         batch_size = max(size for size in range(1, batch_size + 1) if share % size == 0)
         size, settings = model.settings.input_size, Augmentation(**augmentation or {})
         self.dataset = TrainingSamples(build_datasets(dataset), size, settings, model.trains_masks, **samples)
-        self.plan = BatchPlan(len(self.dataset), total, batch_size, world_size, num_workers)
-        self.dataset.windows_kept = self.plan.windows_a_worker
+        window = settings.window or batch_size
+        self.plan = BatchPlan(len(self.dataset), total, batch_size, world_size, num_workers, window, cached_images)
+        if settings.mosaic and settings.window:
+            self.dataset.cache.capacity = self.plan.images_per_worker
 
     def __len__(self) -> int:
         return self.plan.steps
 
     def stream(self, seed: int, first_step: int, epochs: int) -> Iterator[Batch]:
         """This rank's batches to the end of training, with no pause between epochs."""
+        # A DataLoader deals batches to its workers in turn. The plan chooses the worker, so each has its own loader.
+        order, *copies = tee(self.plan.assignments(self.rank, seed, first_step, epochs), 1 + max(1, self.plan.workers))
+        with ExitStack() as stack:
+            workers = [stack.enter_context(self._worker(_assigned_to(at, copy))) for at, copy in enumerate(copies)]
+            for worker, _ in order:
+                yield next(workers[worker])
+
+    @contextmanager
+    def _worker(self, draws: Iterable[list[Draw]]) -> Iterator[Iterator[Batch]]:
+        """The batches of one worker process, or of this process if the plan has no workers."""
         samples: Any = self.dataset
         loader = DataLoader(
             samples,
-            batch_sampler=self.plan.batches(self.rank, seed, first_step, epochs),
-            num_workers=self.plan.workers,
+            batch_sampler=draws,
+            num_workers=min(1, self.plan.workers),
+            prefetch_factor=self.plan.prefetched_batches if self.plan.workers else None,
             collate_fn=partial(collate, vocabulary_size=self.dataset.vocabulary.size),
             pin_memory=torch.cuda.is_available(),
             worker_init_fn=_outlast_preemption,
         )
         batches = iter(loader)
         try:
-            yield from batches
+            yield batches
         finally:  # at exit Python would wait for ever for workers that ignore SIGTERM
             getattr(batches, "_shutdown_workers", lambda: None)()
+
+
+def _assigned_to(worker: int, assignments: Iterable[tuple[int, list[Draw]]]) -> Iterator[list[Draw]]:
+    return (draws for assigned, draws in assignments if assigned == worker)
 
 
 def _outlast_preemption(worker: int) -> None:

@@ -1,4 +1,5 @@
-from collections import Counter
+import multiprocessing
+from types import SimpleNamespace
 
 import cv2
 import numpy as np
@@ -8,8 +9,9 @@ import torch
 from openvocab.data import dataset as dataset_module
 from openvocab.data.batch import collate
 from openvocab.data.dataset import open_dataset
-from openvocab.data.order import BatchPlan, Draw, TileOrder
+from openvocab.data.order import Draw
 from openvocab.data.samples import Augmentation, TrainingSamples
+from openvocab.engine.loader import TrainingLoader
 from openvocab.errors import UserError
 from tests import datasets
 
@@ -83,26 +85,24 @@ def test_a_sample_depends_only_on_its_draw_and_an_image_is_decoded_once(patches,
     np.testing.assert_equal(fresh, last)
 
 
-@pytest.mark.parametrize("count", [5, 128, 700])
-def test_every_image_is_used_equally_often_within_windows_of_128(count):
-    order = TileOrder(count, 128)
-    tiles = np.array([order.tiles(draw)[:4] for draw in draws(count)])
-    assert Counter(tiles.ravel().tolist()) == dict.fromkeys(range(count), 4)
-    assert len(set(tiles[:128].ravel())) >= min(count, 128)
-    assert len(set(tiles[:128].ravel())) <= order.largest_window < 256
+def test_workers_follow_the_plan_and_decode_each_image_once(tmp_path, monkeypatch):
+    path = datasets.write_json(tmp_path / "a.json", datasets.detection(tmp_path / "images", ["dog"], count=48))
+    model = SimpleNamespace(settings=SimpleNamespace(input_size=64), trains_masks=False)
+    loader = TrainingLoader(model, {"annotations": path}, 2, 6, num_workers=2, augmentation={"window": 8})
+    expected = [[loader.dataset[draw].pixels for draw in batch] for batch in loader.plan.batches(0, 0, 0, 1)]
 
+    loader = TrainingLoader(model, {"annotations": path}, 2, 6, num_workers=2, augmentation={"window": 8})
+    reads, read = multiprocessing.Value("i"), dataset_module.read_image
 
-@pytest.mark.parametrize("workers", [0, 3])
-def test_steps_hold_the_same_images_on_any_number_of_ranks(workers):
-    def steps(world_size, first=0):
-        plan = BatchPlan(100, 8, 2, world_size, workers)
-        ranks = [list(plan.batches(rank, 0, first, 2)) for rank in range(world_size)]
-        size = plan.accumulation
-        return [sorted(batch for own in ranks for batch in own[at : at + size]) for at in range(0, len(ranks[0]), size)]
+    def counted(*arguments):
+        with reads.get_lock():
+            reads.value += 1
+        return read(*arguments)
 
-    assert steps(1) == steps(2) == steps(4)
-    assert steps(2, first=17) == steps(1)[17:]
-    assert sorted(draw.position for step in steps(1)[:13] for batch in step for draw in batch) == list(range(104))
+    monkeypatch.setattr(dataset_module, "read_image", counted)
+    np.testing.assert_equal([list(batch.pixels.numpy()) for batch in loader.stream(0, 0, 1)], expected)
+    assert reads.value == 48
+    np.testing.assert_equal([list(batch.pixels.numpy()) for batch in loader.stream(0, 5, 1)], expected[15:])
 
 
 def test_vocabulary_has_the_positives_and_at_most_80_prompts(tmp_path):
@@ -116,12 +116,19 @@ def test_vocabulary_has_the_positives_and_at_most_80_prompts(tmp_path):
     assert len(seen) == 200
 
 
+def test_boxes_whose_class_finds_no_room_are_left_out(patches):
+    narrow, wide = (TrainingSamples([patches], 128, Augmentation(flip=0), vocabulary_size=size) for size in (1, 80))
+    for few, every in ((narrow[draw], wide[draw]) for draw in draws(12)):
+        assert len(few.boxes) > 0 or len(every.boxes) == 0
+        np.testing.assert_equal(few.boxes, every.boxes[every.prompt_ids[every.labels] == few.prompt_ids.item()])
+
+
 def test_negatives_are_only_what_each_tile_is_known_to_lack(tmp_path):
     lvis = open_dataset(datasets.write_json(tmp_path / "lvis.json", datasets.federated(tmp_path / "train2017")))
     phrases = open_dataset(datasets.write_json(tmp_path / "gqa.json", datasets.grounding(tmp_path / "images")))
     vocabulary = TrainingSamples([lvis, phrases], 64, Augmentation(), synonyms=False).vocabulary
-    positives = [(0, label) for label in lvis.table.labels[:3]] + [(1, label) for label in phrases.table.labels[:3]]
-    sample = vocabulary.sample(positives, [(0, 0), (1, 0)], np.random.default_rng(0))
+    labels = np.concatenate([lvis.table.labels[:3], phrases.table.labels[:3]])
+    sample = vocabulary.sample(np.repeat([0, 1], 3), labels, [(0, 0), (1, 0)], np.random.default_rng(0))
     known = [{vocabulary.prompts[each] for each in sample.prompt_ids[~unknown]} for unknown in sample.unknown]
     # The first image has bats (not all labelled), a cat and a yak, and is known to lack zebras.
     assert known[0] == {"cat", "yak", "zebra"}
