@@ -20,6 +20,15 @@ def choose_device(name: str | torch.device | None = None) -> torch.device:
     return device
 
 
+def use_device(device: torch.device) -> None:
+    """Make MMEngine train on `device`. Left alone it picks its own, which on a Mac is MPS while ours is the CPU."""
+    from mmengine.device import utils  # slow to import, and prediction has no need of it
+
+    utils.DEVICE = device.type
+    if device.type == "cuda" and device.index is not None:
+        torch.cuda.set_device(device)
+
+
 def check_kernels(capability: tuple[int, int], architectures: list[str]) -> None:
     """Refuse a GPU that is older than every architecture that this PyTorch was built for."""
     built = [int(name[3:].rstrip("af")) for name in architectures if name.startswith("sm_")]

@@ -8,9 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from mmengine.config import Config, DictAction
+from mmengine.hooks import Hook
+from mmengine.runner import Runner
 
 from openvocab import compat  # noqa: F401
-from openvocab.engine.launch import find_launcher, join_job
+from openvocab.engine.launch import find_launcher, join_job, wait_for_ranks
 from openvocab.engine.runner import OpenVocabRunner
 from openvocab.errors import UserError
 from openvocab.files import CONFIGS, PathLike
@@ -43,13 +45,31 @@ def default_work_dir(config: Path) -> Path:
     return Path("work_dirs", "_".join(parts) or path.name)
 
 
-def build_runner(config: Config, work_dir: PathLike | None = None) -> OpenVocabRunner:
+class _WaitForRanksHook(Hook):
+    """Keeps reading tables, embedding prompts and saving a checkpoint from timing out the next step's collectives."""
+
+    priority = "HIGHEST"
+
+    def before_train(self, runner: Runner) -> None:
+        wait_for_ranks()
+
+    def before_train_epoch(self, runner: Runner) -> None:
+        wait_for_ranks()
+
+
+def build_runner(config: Config, work_dir: PathLike | None = None, device: str | None = None) -> OpenVocabRunner:
+    """device: by default a GPU if there is one."""
     config.work_dir = str(work_dir or config.get("work_dir") or default_work_dir(Path(config.filename or "run")))
     # MMEngine keeps one logger for a name and a second, and a process may run several jobs.
     config.setdefault("experiment_name", f"{Path(config.work_dir).name}_{next(_jobs_started)}")
     config.launcher = find_launcher()
-    join_job(config.launcher, config.get("env_cfg", {}).get("dist_cfg", {}).get("timeout", 1800))
-    return OpenVocabRunner.from_cfg(config)
+    dist_cfg = config.get("env_cfg", {}).get("dist_cfg", {})
+    join_job(
+        config.launcher, device=device, **{key: dist_cfg[key] for key in ("timeout", "backend") if key in dist_cfg}
+    )
+    runner = OpenVocabRunner.from_cfg(config)
+    runner.register_hook(_WaitForRanksHook())
+    return runner
 
 
 @contextmanager
@@ -66,17 +86,19 @@ def _explaining_config_mistakes() -> Iterator[None]:
 
 
 @_explaining_config_mistakes()
-def train(config: Config, work_dir: PathLike | None = None) -> OpenVocabRunner:
-    runner = build_runner(config, work_dir)
+def train(config: Config, work_dir: PathLike | None = None, device: str | None = None) -> OpenVocabRunner:
+    runner = build_runner(config, work_dir, device)
     runner.train()
     return runner
 
 
 @_explaining_config_mistakes()
-def test(config: Config, model: PathLike, work_dir: PathLike | None = None) -> dict[str, Any]:
+def test(
+    config: Config, model: PathLike, work_dir: PathLike | None = None, device: str | None = None
+) -> dict[str, Any]:
     """The whole of `model` must fit the config, whatever its training was allowed to leave out."""
     for key in (*_TRAINING_KEYS, "val_dataloader", "val_cfg", "val_evaluator", "load_fresh", "load_dropped"):
         config.pop(key, None)
     config.custom_hooks = [hook for hook in config.get("custom_hooks", ()) if hook.get("type") != "EMAHook"]
     config.load_from = str(model)
-    return build_runner(config, work_dir).test()
+    return build_runner(config, work_dir, device).test()
