@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 from torch.nn import functional
+from torchvision.ops import roi_align
 
 from benchmarks import rivals
 from benchmarks.generated import write_annotations, write_images
@@ -31,6 +32,11 @@ def peak_growth(call):
     return (status("VmHWM") - before) / 2**20
 
 
+def direct_scores(maps, boxes, pool):
+    aligned = roi_align(maps, [boxes], pool.bins, maps.shape[2], sampling_ratio=2, aligned=True)
+    return aligned.flatten(2).topk(pool.top, sorted=False).values.mean(2)
+
+
 @torch.no_grad()
 def pooling(photo):
     image = functional.interpolate(torch.from_numpy(read_image(photo)).flip(2).permute(2, 0, 1)[None] / 255, 800)
@@ -40,7 +46,7 @@ def pooling(photo):
     boxes, pool = torch.rand(1, 300, 2, 2).sort(2).values.flatten(2), TopKPooling()
     calls = {
         "ours": lambda: pool.best_scores(maps, boxes, torch.zeros(1, 300, 1), 1)[0].max(1),
-        "direct": lambda: pool.all_scores(maps[0], boxes[0]).max(1),
+        "direct": lambda: direct_scores(maps, boxes[0], pool).max(1),
     }
     memory = peak_growth(calls["ours"])
     torch.testing.assert_close(*(tuple(call()) for call in calls.values()))
@@ -60,6 +66,7 @@ def training_memory():
         batch = collate([samples[Draw(0, 0, at, 9)] for at in range(2)], None)
     count = len(batch.boxes)
     batch = batch._replace(masks=torch.zeros(count, 200, 200, dtype=torch.uint8), has_mask=torch.ones(count) > 0)
+    batch = batch.pad()
     model = build_detector(config).train()
     model.proposer.detr.level_embed.data.zero_()  # the one parameter that construction leaves unset
     model.prepare_training(samples.vocabulary.prompts, torch.device("cpu"))

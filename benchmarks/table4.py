@@ -16,6 +16,7 @@ from tqdm import tqdm
 from edadet.classifier import Classes
 from edadet.dense_clip import ClipFeatures
 from edadet.folding import fuse_resnet_norms
+from edadet.matching import assign
 from edadet.proposals import Proposals
 from openvocab.data.classes import base_and_novel
 from openvocab.data.dataset import open_dataset
@@ -30,6 +31,7 @@ from openvocab.models.loading import load_model
 
 ROWS = ["row1_text_classifier", "row2_decoupled", "row3_ensembled", "row411_all_bins", "row412_top49", "row413_top144"]
 ROWS += ["row414_with_clip", "../coco/edadet", "row43_conv2", "row44_conv3"]
+SCORE_THR = 1e-3
 DTYPE = choose_dtype("auto", torch.device("cpu"))
 
 
@@ -55,10 +57,10 @@ def look(dataset, proposer, clip, size):
             letterbox.canvas * 2
         )
         targets = box_convert(torch.from_numpy(boxes).float(), "xyxy", "cxcywh")
-        matched, objects = proposer.criterion.match(found.objectness[0], found.boxes[0], targets)
+        matched = assign(proposer.criterion.matcher.costs(found.objectness[0], found.boxes[0], targets))
         stages = [functional.avg_pool2d(found.stages[0], 2).to(DTYPE), found.stages[1].to(DTYPE)]
-        labels = torch.from_numpy(table.labels[span][usable[span]]).long()[objects]
-        yield Seen(letterbox, found._replace(stages=stages, auxiliary=[]), clip(pixels), matched, labels)
+        labels = torch.from_numpy(table.labels[span][usable[span]]).long()[matched >= 0]
+        yield Seen(letterbox, found._replace(stages=stages, auxiliary=[]), clip(pixels), matched[matched >= 0], labels)
 
 
 def log_map(classifier, seen, text):
@@ -79,9 +81,10 @@ def train(classifier, pictures, text, epochs):
     for at in torch.cat([torch.randperm(len(pictures)) for _ in range(epochs)]):
         seen = pictures[at]
         maps, alignment = log_map(classifier.train(), seen, text)
-        log_scores = classifier.log_scores(maps[0], seen.proposals.corners()[0], seen.matched)
+        boxes, images = seen.proposals.corners()[0, seen.matched], torch.zeros_like(seen.matched)
+        losses = classifier.cross_entropy(maps, boxes, images, seen.matched, seen.labels)
         optimizer.zero_grad()
-        (2 * functional.nll_loss(log_scores, seen.labels) + alignment).backward()
+        (2 * losses.mean() + alignment).backward()
         torch.nn.utils.clip_grad_norm_(classifier.parameters(), 0.1)
         optimizer.step()
         schedule.step()
@@ -93,9 +96,9 @@ def evaluate(name, classifier, pictures, text, table):
     for row, seen in enumerate(pictures):
         boxes, objectness = seen.proposals.corners(), seen.proposals.objectness.sigmoid()
         maps = log_map(classifier.eval(), seen, text)[0]
-        _, chosen, labels, scores = (
-            each.numpy() for each in classifier.detections(maps, boxes, objectness, torch.tensor(1e-3))
-        )
+        scores = classifier.detection_scores(maps, boxes, objectness, torch.tensor(SCORE_THR))[0].numpy()
+        chosen, labels = np.nonzero(scores > SCORE_THR)
+        scores = scores[chosen, labels]
         corners = seen.letterbox.to_original(boxes[0].numpy()[chosen] * (seen.letterbox.canvas * 2)).reshape(-1, 2, 2)
         parts.append(
             Results(np.full(len(scores), row), labels, scores, np.diff(corners, axis=1, prepend=0).reshape(-1, 4))

@@ -77,11 +77,10 @@ class DenseClassifier(Classifier):
                 losses["loss_global"] = self.global_weight * global_alignment_loss(local, features.whole)
         return Semantics(views, losses)
 
-    def log_scores(self, log_map: Tensor, boxes: Tensor, chosen: Tensor) -> Tensor:
-        # At τ = 0.01 a wrong class's score is below float32's range, and its loss must still have a gradient.
-        return (
-            self.pooling.all_scores(log_map.double().clamp(min=-700).exp(), boxes[chosen]).log().log_softmax(1).float()
-        )
+    def log_total(self, log_map: Tensor, boxes: Tensor, images: Tensor, proposals: Tensor) -> Tensor:
+        return self.pooling.log_total(log_map, boxes, images)
 
-    def scores(self, maps: Tensor, boxes: Tensor, floors: Tensor) -> Tensor:
+    def scores(self, maps: Tensor, boxes: Tensor, floors: Tensor | None) -> Tensor:
+        if floors is None:
+            return self.pooling.all_scores(maps, boxes)
         return self.pooling.best_scores(maps, boxes, floors, self.labels)

@@ -68,21 +68,42 @@ class Classifier(nn.Module):
         assert total is not None
         return total
 
-    def log_scores(self, log_map: Tensor, boxes: Tensor, chosen: Tensor) -> Tensor:
-        """(N, P) for the N `chosen` of one picture's (Q, 4) xyxy boxes, normalised over the classes."""
-        return log_map[:, chosen, 0].T
+    def log_total(self, log_map: Tensor, boxes: Tensor, images: Tensor, proposals: Tensor) -> Tensor:
+        """(N,) the logarithm of N proposals' scores, summed over the classes in `log_map`.
 
-    def scores(self, maps: Tensor, boxes: Tensor, floors: Tensor) -> Tensor:
-        """(B, Q, P). A score may be given as 0 if it is below its floor, or is not among its box's best `labels`."""
+        log_map: (B, P, h, w), or some of its classes.
+        boxes: (N, 4) xyxy, as fractions of the image.
+        images, proposals: (N,) each one's index in B and in Q.
+        """
+        by_proposal = log_map.logsumexp(1).flatten()
+        return by_proposal.gather(0, images * log_map.shape[2] + proposals)
+
+    def cross_entropy(
+        self, log_map: Tensor, boxes: Tensor, images: Tensor, proposals: Tensor, labels: Tensor
+    ) -> Tensor:
+        """(N,) for the (N,) labels, with each proposal's scores normalised to a sum of 1. See `log_total`."""
+        own_maps = log_map.flatten(0, 1).index_select(0, images * log_map.shape[1] + labels)[:, None]
+        own = self.log_total(own_maps, boxes, torch.arange(len(labels), device=labels.device), proposals)
+        return self.log_total(log_map, boxes, images, proposals) - own
+
+    def scores(self, maps: Tensor, boxes: Tensor, floors: Tensor | None) -> Tensor:
+        """(B, Q, P) from the (B, P, h, w) maps and the (B, Q, 4) xyxy boxes.
+
+        floors: (B, Q, 1). A score may be given as 0 if it is below its floor, or is not among its box's best `labels`.
+            With None, all are computed, in fixed shapes.
+        """
         return maps[..., 0].transpose(1, 2)
 
-    def detections(self, log_map: Tensor, boxes: Tensor, objectness: Tensor, score_thr: Tensor) -> list[Tensor]:
-        """The picture, proposal, class and score of each. objectness: (B, Q) from 0 to 1."""
+    def detection_scores(self, log_map: Tensor, boxes: Tensor, objectness: Tensor, score_thr: Tensor | None) -> Tensor:
+        """(B, Q, P) objectness times class score for each proposal's best `labels` classes, and -1 for the others.
+
+        objectness: (B, Q) from 0 to 1.
+        score_thr: scores below this need not be exact. With None, all are, and no shape depends on the data.
+        """
         objectness = objectness[..., None]
-        scores = self.scores(log_map.clamp(min=_LEAST_LOG).exp(), boxes, score_thr / objectness.clamp(min=1e-12))
-        scores = scores * objectness
-        places = ((scores >= kth_best(scores, self.labels)) & (scores > score_thr)).nonzero().unbind(1)
-        return [*places, scores[places]]
+        floors = None if score_thr is None else score_thr / objectness.clamp(min=1e-12)
+        scores = self.scores(log_map.clamp(min=_LEAST_LOG).exp(), boxes, floors) * objectness
+        return scores.masked_fill(scores < kth_best(scores, self.labels), -1)
 
 
 def unit(features: Tensor) -> Tensor:

@@ -8,13 +8,14 @@ from mmengine.registry import MODELS
 from torch import Tensor, nn
 from torchvision.ops import box_iou
 
+from edadet.boxes import corners, target_boxes
 from edadet.classifier import Classes, Classifier, Semantics
 from edadet.folding import FoldedEdaDet, added_features
 from edadet.masks import MaskHead
-from edadet.memory import PictureMemory
+from edadet.memory import FeatureCache
 from edadet.prompts import LEFT_OUT, Background, as_classes
 from edadet.proposals import Proposals
-from edadet.set_loss import corners, target_boxes
+from edadet.set_loss import normalisers
 from openvocab.data.batch import Batch
 from openvocab.files import class_list
 from openvocab.models.base import OpenVocabularyDetector
@@ -33,6 +34,7 @@ class EdaDet(OpenVocabularyDetector):
     """
 
     scope = "mmdet"
+    normalises_by_step = True
     mask_modules = ("mask_head",)
     finetuning_lr = 1e-4
     remembers_pictures = True
@@ -84,49 +86,54 @@ class EdaDet(OpenVocabularyDetector):
         if not (self.classifier and self.classifier.uses_clip):
             return None
         if self._clip.value is None:
-            self._clip.value = MODELS.build(self._clip_config or {"type": "OpenClipDense"})
-        return self._clip.value.to(self.learned.zeros.device, memory_format=torch.channels_last)
+            tower = MODELS.build(self._clip_config or {"type": "OpenClipDense"})
+            self._clip.value = tower.to(memory_format=torch.channels_last)
+        if next(self._clip.value.parameters()).device != self.device:
+            self._clip.value.to(self.device)
+        return self._clip.value
 
     def background_embeddings(self) -> Tensor | None:
         if self.background is None:
             return None
-        return torch.from_numpy(self.text_encoder.embed(class_list(self.background.names))).to(
-            self.learned.zeros.device
-        )
+        return torch.from_numpy(self.text_encoder.embed(class_list(self.background.names))).to(self.device)
 
     def prepare_training(self, prompts: Sequence[str], device: torch.device) -> None:
         self._training_background = self.background_embeddings() if self.learned.names else None
         super().prepare_training(prompts, device)
         trained = [name for name, parameter in self.named_parameters() if parameter.requires_grad]
         only_prompts = all(name.startswith(("learned.", "extensions.")) for name in trained)
-        self._memory.value = PictureMemory() if only_prompts else None
+        self._memory.value = FeatureCache() if only_prompts else None
+        self.clip()  # so that the first step does not wait for its upload
 
-    def perceive(self, images: Tensor) -> tuple[Proposals, Semantics]:
+    def extract_features(self, images: Tensor) -> tuple[Proposals, Semantics]:
         """All that does not depend on the prompts."""
         proposals = self.proposer(images)
         if self.classifier is None:
             return proposals, Semantics([], {})
         return proposals, self.classifier.semantics(images, proposals, self.clip())
 
-    def _recall(self, images: Tensor) -> tuple[Proposals, Semantics]:
-        def look(image: Tensor) -> list[Tensor]:
-            proposals, semantics = self.perceive(image)
+    def _cached_features(self, images: Tensor) -> tuple[Proposals, Semantics]:
+        def extract(image: Tensor) -> list[Tensor]:
+            proposals, semantics = self.extract_features(image)
             return [proposals.objectness, proposals.boxes, *semantics.views]
 
-        objectness, boxes, *views = self._memory.value(look, images)
+        objectness, boxes, *views = self._memory.value(extract, images)
         return Proposals(objectness, boxes, [], boxes[..., :0], [], []), Semantics(views, {})
 
     def loss(self, batch: Batch) -> dict[str, Tensor]:
-        proposals, semantics = (self._recall if self._memory.value else self.perceive)(batch.images())
-        masks = self.mask_head(proposals.queries, proposals.stages) if self.mask_head and self.trains_masks else None
-        with torch.autocast(batch.pixels.device.type, enabled=False):
-            losses, matched = self.proposer.loss(proposals, batch)
+        proposals, semantics = (self._cached_features if self._memory.value else self.extract_features)(batch.images())
+        padded, masks = batch.padded, None
+        if self.mask_head and batch.masks is not None:
+            masks = self.mask_head(proposals.queries, proposals.stages)
+        with torch.autocast(self.device.type, enabled=False):
+            losses, by_image = self.proposer.loss(proposals, batch)
+            matched = torch.full_like(padded.labels, -1).scatter(0, padded.by_image.flatten(), by_image.flatten())
             if self.classifier:
                 losses["loss_cls"] = self.class_weight * self._class_loss(proposals, semantics.views, matched, batch)
             if masks:
-                coefficients, prototypes = masks[0][batch.owners, matched][:, None], masks[1]
-                objects, shares = torch.arange(len(matched), device=matched.device), (matched >= 0).float()
-                total = mask_loss(coefficients, prototypes, objects[:, None], shares[:, None], batch)
+                coefficients, prototypes = masks[0][padded.owners, matched.clamp(min=0)], masks[1]
+                gt_inds, weights = torch.arange(len(matched), device=self.device), (matched >= 0).float()
+                total = mask_loss(coefficients[:, None], prototypes, gt_inds[:, None], weights[:, None], padded)
                 losses["loss_mask"] = self.mask_weight * total / len(batch.pixels)
         return losses | semantics.losses
 
@@ -139,27 +146,34 @@ class EdaDet(OpenVocabularyDetector):
         return self.background.append(classes, prompts.text, self._training_background, temperature)
 
     def _class_loss(self, proposals: Proposals, views: list[Tensor], matched: Tensor, batch: Batch) -> Tensor:
-        """Cross-entropy on the matched proposals. With background classes, false alarms are trained as those."""
+        """Cross-entropy on the matched proposals. matched: (N,) each padded box's proposal, or -1."""
         assert self.classifier
-        log_maps = self.classifier.log_map(views, self._training_classes(batch), added_features(self.extensions, views))
-        count, named = batch.prompt_ids.shape[1], (matched >= 0) & (batch.labels >= 0)
-        with_alarms = self._training_background is not None and batch.unknown is None
-        with_alarms = with_alarms and count < ((self.background and self.background.below) or count + 1)
-        total = 0 * log_maps[:, 0, 0, 0].sum()  # every rank must use every parameter
-        per_box = (each.split(batch.counts) for each in (matched, batch.labels, named))
-        pictures = zip(log_maps, proposals.corners().detach(), proposals.objectness.detach(), strict=True)
-        for (log_map, boxes, objectness), targets, chosen, labels, own in zip(
-            pictures, target_boxes(batch), *per_box, strict=True
-        ):
-            log_scores = self.classifier.log_scores(log_map, boxes, chosen[own])
-            total = total - log_scores.gather(1, labels[own, None]).sum()
-            if with_alarms:
-                apart = (box_iou(boxes, corners(targets)) < _FALSE_ALARM_IOU).all(1)
-                weights, alarms = (objectness.sigmoid() ** self.objectness_power * apart).topk(
-                    min(_FALSE_ALARMS, len(boxes))
-                )
-                total = total - weights @ self.classifier.log_scores(log_map, boxes, alarms)[:, count:].logsumexp(1)
-        return total / named.sum().clamp(min=1)
+        log_map = self.classifier.log_map(views, self._training_classes(batch), added_features(self.extensions, views))
+        images, labels, chosen = batch.padded.owners, batch.padded.labels, matched.clamp(min=0)
+        boxes = proposals.corners().detach()[images, chosen]
+        losses = self.classifier.cross_entropy(log_map, boxes, images, chosen, labels.clamp(min=0))
+        total = (losses * ((matched >= 0) & (labels >= 0))).sum()
+        if self._trains_false_alarms(batch):
+            total = total + self._false_alarm_loss(proposals, log_map, batch)
+        return total / normalisers(batch)[1]
+
+    def _trains_false_alarms(self, batch: Batch) -> bool:
+        """Whether the background classes take part, and what is not annotated is known to be none of the prompts."""
+        if self.background is None or self._training_background is None or batch.unknown is not None:
+            return False
+        return self.background.below is None or batch.prompt_ids.shape[1] < self.background.below
+
+    def _false_alarm_loss(self, proposals: Proposals, log_map: Tensor, batch: Batch) -> Tensor:
+        """Trains the most confident proposals that overlap no annotation as any of the background classes."""
+        assert self.classifier
+        boxes, valid = proposals.corners().detach(), batch.padded.valid[batch.padded.by_image]
+        apart = ((box_iou(boxes, corners(target_boxes(batch))) < _FALSE_ALARM_IOU) | ~valid[:, None]).all(2)
+        confidence = proposals.objectness.detach().sigmoid() ** self.objectness_power * apart
+        weights, alarms = confidence.topk(min(_FALSE_ALARMS, boxes.shape[1]))
+        images = torch.arange(len(boxes), device=self.device)[:, None].expand_as(alarms)
+        chosen = boxes[images, alarms].flatten(0, 1), images.flatten(), alarms.flatten()
+        background = self.classifier.log_total(log_map[:, batch.prompt_ids.shape[1] :], *chosen)
+        return weights.flatten() @ (self.classifier.log_total(log_map, *chosen) - background)
 
     def folded(self) -> FoldedEdaDet:
         return FoldedEdaDet(self)

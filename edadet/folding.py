@@ -14,7 +14,7 @@ from edadet.classifier import Classes
 from edadet.prompts import as_classes
 from edadet.proposals import Proposals
 from openvocab.errors import UserError
-from openvocab.inference.candidates import Candidates
+from openvocab.inference.candidates import Candidates, DenseCandidates
 from openvocab.models.base import FoldedDetector
 
 
@@ -42,6 +42,7 @@ class FoldedEdaDet(FoldedDetector):
         self.proposer, self.classifier, self.mask_head, self.extensions, self.clip = deepcopy(parts)
         self.split, self.objectness_power = model.learned.split, model.objectness_power
         self.background, self.background_text = model.background, model.background_embeddings()
+        self.has_dense_path = self.proposer.has_fixed_shapes
         self.eval()
         fuse_resnet_norms(self)
         self.requires_grad_(False).to(memory_format=torch.channels_last)
@@ -60,9 +61,9 @@ class FoldedEdaDet(FoldedDetector):
             classes = self.background.append(classes, prompts.text, self.background_text, self.classifier.temperature)
         return {name: value for name, value in classes._asdict().items() if name != "extension" or self.extensions}
 
-    def _look(self, pixels: Tensor, vocabulary: dict[str, Tensor]) -> tuple[Proposals, Tensor, Tensor]:
+    def _forward_dense(self, pixels: Tensor, vocabulary: dict[str, Tensor]) -> tuple[Proposals, Tensor, Tensor]:
         """The proposals, the prompts' log map, and the background classes'."""
-        images = pixels.permute(0, 3, 1, 2).float()[:, [2, 1, 0]].contiguous(memory_format=torch.channels_last) / 255
+        images = pixels.permute(0, 3, 1, 2).float().flip(1).contiguous(memory_format=torch.channels_last) / 255
         proposals = self.proposer(images)
         if self.classifier is None:
             return proposals, vocabulary["bias"], vocabulary["bias"]
@@ -72,29 +73,43 @@ class FoldedEdaDet(FoldedDetector):
         count = log_map.shape[1] - (len(self.background_text) if self.background else 0)
         return proposals, log_map[:, :count], log_map[:, count:]
 
+    def _score(
+        self, pixels: Tensor, vocabulary: dict[str, Tensor], score_thr: Tensor | None
+    ) -> tuple[Proposals, Tensor]:
+        """The proposals and their (B, Q, P) scores. score_thr: as in `Classifier.detection_scores`."""
+        proposals, log_map, _ = self._forward_dense(pixels, vocabulary)
+        objectness = proposals.objectness.sigmoid() ** self.objectness_power
+        if self.classifier is None:
+            return proposals, objectness[..., None] + 0 * log_map
+        return proposals, self.classifier.detection_scores(log_map, proposals.corners(), objectness, score_thr)
+
+    def _regions(self, pixels: Tensor, proposals: Proposals, images: Tensor, rows: Tensor) -> list[Tensor]:
+        """The boxes of the chosen proposals, and with masks their coefficients and the prototypes."""
+        boxes = proposals.pixel_boxes(pixels.permute(0, 3, 1, 2))[images, rows]
+        if self.mask_head is None:
+            return [boxes]
+        coefficients, prototypes = self.mask_head(proposals.queries, proposals.stages)
+        return [boxes, coefficients[images, rows], prototypes]
+
     def forward(self, pixels: Tensor, vocabulary: dict[str, Tensor], score_thr: Tensor) -> Candidates:
         if torch.jit.is_tracing() and not self.proposer.exportable:
             raise UserError(f"A model with an {type(self.proposer).__name__} can't be exported.")
-        proposals, log_map, _ = self._look(pixels, vocabulary)
-        objectness = proposals.objectness.sigmoid() ** self.objectness_power
-        if self.classifier is None:
-            scores = objectness[..., None] + 0 * log_map
-            images, rows, labels = places = (scores > score_thr).nonzero().unbind(1)
-            scores = scores[places]
-        else:
-            images, rows, labels, scores = self.classifier.detections(
-                log_map, proposals.corners(), objectness, score_thr
-            )
-        found = Candidates(images, labels, scores, proposals.pixel_boxes(pixels.permute(0, 3, 1, 2))[images, rows])
-        if self.mask_head is None:
-            return found
-        coefficients, prototypes = self.mask_head(proposals.queries, proposals.stages)
-        return found._replace(coefficients=coefficients[images, rows], prototypes=prototypes)
+        proposals, scores = self._score(pixels, vocabulary, score_thr)
+        images, rows, labels = places = (scores > score_thr).nonzero().unbind(1)
+        return Candidates(images, labels, scores[places], *self._regions(pixels, proposals, images, rows))
+
+    def forward_dense(
+        self, pixels: Tensor, vocabulary: dict[str, Tensor], score_thr: Tensor, count: int
+    ) -> DenseCandidates:
+        proposals, scores = self._score(pixels, vocabulary, None)
+        best, pairs = scores.where(scores > score_thr, 0).flatten(1).topk(min(count, scores[0].numel()))
+        images, prompts = torch.arange(len(pixels), device=pixels.device)[:, None], scores.shape[2]
+        return DenseCandidates(pairs % prompts, best, *self._regions(pixels, proposals, images, pairs // prompts))
 
     def class_map(self, pixels: Tensor, vocabulary: dict[str, Tensor]) -> Tensor:
         if not hasattr(self.classifier, "pooling"):
             return super().class_map(pixels, vocabulary)
-        _, prompts, background = self._look(pixels, vocabulary)
+        _, prompts, background = self._forward_dense(pixels, vocabulary)
         size = [side // 4 for side in pixels.shape[1:3]]
         labels = nn.functional.interpolate(torch.cat([prompts, background], 1), size, mode="bilinear").argmax(1)
         return labels.masked_fill(labels >= prompts.shape[1], -1)

@@ -9,18 +9,18 @@ from torch import Tensor
 _BYTES_KEPT = 2 << 30
 
 
-class PictureMemory:
+class FeatureCache:
     def __init__(self) -> None:
         self._kept: dict[bytes, list[Tensor]] = {}
         self._bytes = 0
 
     @torch.no_grad()
-    def __call__(self, look: Callable[[Tensor], list[Tensor]], images: Tensor) -> list[Tensor]:
-        """`look(images)`, whose tensors all have a row for each picture."""
+    def __call__(self, extract: Callable[[Tensor], list[Tensor]], images: Tensor) -> list[Tensor]:
+        """`extract(images)`, whose tensors all have a row for each image. It waits for the device once."""
         rows = []
-        for image in images.split(1):
-            key = hashlib.sha1(image.permute(0, 2, 3, 1).contiguous().cpu().numpy().data).digest()
-            rows.append(self._kept.get(key) or look(image))
+        for image, on_host in zip(images.split(1), images.permute(0, 2, 3, 1).contiguous().cpu().numpy(), strict=True):
+            key = hashlib.sha1(on_host.data).digest()
+            rows.append(self._kept.get(key) or extract(image))
             if key not in self._kept and self._bytes < _BYTES_KEPT:
                 self._kept[key] = rows[-1]
                 self._bytes += sum(each.nbytes for each in rows[-1])

@@ -4,11 +4,13 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torchvision.ops import roi_align
+from torch.nn import functional
 
 _SAMPLES_A_BIN = 2  # on each axis
 _VALUES_A_CHUNK = 1 << 22
+_BINS_A_CHUNK = 1 << 24
 _ROUNDING = 1e-4
+_NEGLIGIBLE_LOG = -30.0  # beside 1. The product of two such values is still not denormal, which would be slow.
 
 
 @dataclass(frozen=True)
@@ -19,12 +21,63 @@ class TopKPooling:
     top: int = 144
 
     def _top_mean(self, aligned: Tensor) -> Tensor:
-        return aligned.flatten(-2).topk(self.top, sorted=False).values.mean(-1)
+        return aligned.topk(self.top, sorted=False).values.mean(-1)
 
     def all_scores(self, maps: Tensor, boxes: Tensor) -> Tensor:
-        """From one picture's (P, h, w) maps and (N, 4) boxes to (N, P)."""
-        cells = boxes.to(maps.dtype) * maps.new_tensor([maps.shape[2], maps.shape[1]] * 2)
-        return self._top_mean(roi_align(maps[None], [cells], self.bins, 1, _SAMPLES_A_BIN, aligned=True))
+        """(B, Q, P) every score, in fixed shapes and a chunk of boxes at a time.
+
+        maps: (B, P, h, w), not negative. boxes: (B, Q, 4).
+        """
+        images = torch.arange(len(maps), device=maps.device)[:, None].expand(boxes.shape[:2])
+        cells, weights = self._taps(maps, boxes.flatten(0, 1), images.flatten())
+        table, step = _by_cell(maps), max(1, _BINS_A_CHUNK // (self.bins**2 * maps.shape[1]))
+        chunks = zip(cells.split(step), weights.split(step), strict=True)
+        return torch.cat([self._pool(table, *chunk) for chunk in chunks]).view(*boxes.shape[:2], -1)
+
+    def log_total(self, log_maps: Tensor, boxes: Tensor, images: Tensor) -> Tensor:
+        """(N,) the logarithm of each box's scores summed over the classes, however far below float32's range.
+
+        Each cell is divided by its best class's value, which moves into the weights of the taps. Each box's weights
+        are then divided by the largest. That tap's bin is among the top k, so whatever underflows is negligible.
+
+        log_maps: (B, P, h, w). boxes: (N, 4). images: (N,) each box's index in B.
+        """
+        cells, weights = self._taps(log_maps, boxes, images)
+        log_table = _by_cell(log_maps)
+        cell_peaks = log_table.detach().amax(1)
+        log_weights = weights.log() + cell_peaks[cells]
+        box_peaks = log_weights.amax((1, 2))
+        table = (log_table - cell_peaks[:, None]).clamp(min=_NEGLIGIBLE_LOG).exp()
+        weights = (log_weights - box_peaks[:, None, None]).clamp(min=_NEGLIGIBLE_LOG).exp()
+        return self._pool(table, cells, weights).sum(1).log() + box_peaks
+
+    def _pool(self, table: Tensor, cells: Tensor, weights: Tensor) -> Tensor:
+        """(N, P) scores. table: from `_by_cell`. cells, weights: from `_taps`."""
+        aligned = functional.embedding_bag(
+            cells.flatten(0, 1), table, per_sample_weights=weights.flatten(0, 1), mode="sum"
+        )
+        aligned, rest = aligned.view(len(cells), self.bins**2, -1).transpose(1, 2), self.bins**2 - self.top
+        if rest >= self.top:
+            return self._top_mean(aligned)
+        # The fewer bins are picked, the fewer indices the backward pass keeps.
+        return (aligned.sum(2) - aligned.topk(rest, largest=False, sorted=False).values.sum(2)) / self.top
+
+    def _taps(self, maps: Tensor, boxes: Tensor, images: Tensor) -> tuple[Tensor, Tensor]:
+        """RoIAlign as weighted sums: (N, bins², 16) rows of `_by_cell(maps)`, and their weights."""
+        height, width = maps.shape[2:]
+        rows, row_weights = self._axis_taps(boxes[:, 1], boxes[:, 3], height)
+        columns, column_weights = self._axis_taps(boxes[:, 0], boxes[:, 2], width)
+        rows = rows + images[:, None, None] * height
+        cells = rows[:, :, None, :, None] * width + columns[:, None, :, None]
+        weights = row_weights[:, :, None, :, None] * column_weights[:, None, :, None]
+        return cells.flatten(3).flatten(1, 2), weights.flatten(3).flatten(1, 2)
+
+    def _axis_taps(self, start: Tensor, stop: Tensor, cells: int) -> tuple[Tensor, Tensor]:
+        """(N, bins, 4) the cells on either side of a bin's samples along one axis, and their weights."""
+        places = self._sample_places(start, stop, cells).nan_to_num(0)  # an overflow must not become an index
+        before, beyond = places.long(), places.frac()
+        indices = torch.cat([before, (before + 1).clamp(max=cells - 1)], 2)
+        return indices, torch.cat([1 - beyond, beyond], 2) / _SAMPLES_A_BIN
 
     def best_scores(self, maps: Tensor, boxes: Tensor, floors: Tensor, labels: int) -> Tensor:
         """(B, Q, P): exact for each box's best `labels` classes that are above its floor, and exact or 0 elsewhere.
@@ -41,21 +94,29 @@ class TopKPooling:
         pairs = is_open.nonzero()
         chunks = [pairs] if torch.jit.is_tracing() else pairs.split(max(1, _VALUES_A_CHUNK // maps[0, 0].numel()))
         exact = [
-            self._top_mean(rows[image, box] @ maps[image, label] @ columns[image, box].transpose(1, 2))
+            self._top_mean((rows[image, box] @ maps[image, label] @ columns[image, box].transpose(1, 2)).flatten(1))
             for image, box, label in (chunk.unbind(1) for chunk in chunks)
         ]
         return torch.zeros_like(means).index_put(pairs.unbind(1), torch.cat(exact))
 
     def _bin_weights(self, start: Tensor, stop: Tensor, cells: int) -> Tensor:
         """RoIAlign along one axis, as (B, Q, bins, cells)."""
-        count = self.bins * _SAMPLES_A_BIN
-        steps = (torch.arange(count, device=start.device).view(self.bins, _SAMPLES_A_BIN, 1) + 0.5) / count
-        start, stop = start[..., None, None, None], stop[..., None, None, None]
         indices = torch.arange(cells, device=start.device).float()
-        places = ((start + (stop - start) * steps) * cells - 0.5).clamp(min=0).minimum(indices[-1])
-        return (1 - (places - indices).abs()).clamp(min=0).mean(3)
+        return (1 - (self._sample_places(start, stop, cells)[..., None] - indices).abs()).clamp(min=0).mean(3)
+
+    def _sample_places(self, start: Tensor, stop: Tensor, cells: int) -> Tensor:
+        """(..., bins, 2) where RoIAlign samples along one axis, in cells."""
+        count = self.bins * _SAMPLES_A_BIN
+        steps = (torch.arange(count, device=start.device).view(self.bins, _SAMPLES_A_BIN) + 0.5) / count
+        start, stop = start[..., None, None], stop[..., None, None]
+        return ((start + (stop - start) * steps) * cells - 0.5).clamp(0, int(cells) - 1)
+
+
+def _by_cell(maps: Tensor) -> Tensor:
+    """From (B, P, h, w) to (B · h · w, P)."""
+    return maps.permute(0, 2, 3, 1).flatten(0, 2).contiguous()
 
 
 def kth_best(scores: Tensor, k: int) -> Tensor:
     """Along the last axis, which is kept. It is 0 where there are fewer than k."""
-    return torch.nn.functional.pad(scores, (0, k)).topk(k).values[..., -1:]
+    return functional.pad(scores, (0, k)).topk(k).values[..., -1:]

@@ -33,7 +33,8 @@ class Background:
         """text: (B, P, D) of the prompts. embeddings: (N, D) of the names."""
         left_out = (text @ embeddings.transpose(0, 1)).amax(1) > self.same_meaning
         if self.below is not None:
-            left_out = left_out | (torch.as_tensor(text.shape[1]).to(text.device) >= self.below)
+            count = torch.ones_like(classes.bias).sum(1, keepdim=True)  # a tensor, so that a trace holds for any P
+            left_out = left_out | (count >= self.below)
         contrast = text - embeddings.mean(0)
         stretch = (self.least_contrast / contrast.norm(dim=2, keepdim=True).clamp(min=1e-6) - 1).clamp(min=0)
         return Classes(

@@ -14,14 +14,16 @@ from mmengine.registry import MODELS
 from torch import Tensor, nn
 
 from edadet.backbone import TimmStages
-from edadet.set_loss import SetLoss, corners
+from edadet.boxes import corners
+from edadet.deformable import UnmaskedDeformableDETR
+from edadet.set_loss import SetLoss
 from openvocab import compat  # noqa: F401
 from openvocab.data.batch import Batch
 from openvocab.models.building import join_attention_inputs
 from openvocab.text.towers import fetching
 
 # isort: split
-from mmdet.models.detectors import DETR, DeformableDETR
+from mmdet.models.detectors import DETR
 
 _MEAN, _DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
@@ -60,6 +62,7 @@ class Proposer(nn.Module):
     """
 
     exportable = True
+    has_fixed_shapes = True  # whether its forward pass never waits for the device, as CUDA graphs require
 
     def __init__(self, backbone: Any, width: int) -> None:
         super().__init__()
@@ -75,7 +78,7 @@ class Proposer(nn.Module):
         return stages if dtype == torch.float32 else [x.float() for x in stages]
 
     def loss(self, proposals: Proposals, batch: Batch) -> tuple[dict[str, Tensor], Tensor]:
-        """The losses, and for each of the batch's boxes the index of its proposal, or -1."""
+        """The losses, and (B, M) the proposal for each of `batch.padded.by_image`, or -1 for none."""
         raise NotImplementedError
 
 
@@ -112,10 +115,16 @@ class DetrProposer(Proposer):
         return Proposals(*layers[-1], layers[:-1], decoded["hidden_states"][-1], stages, inputs)
 
 
-def _coder(layers: int, width: int, hidden: int, dropout: float, **attentions: dict[str, Any]) -> dict[str, Any]:
+def _transformer_cfg(
+    layers: int, width: int, hidden: int, dropout: float, **attention_cfgs: dict[str, Any]
+) -> dict[str, Any]:
+    """The config of an encoder or a decoder.
+
+    attention_cfgs: `self_attn_cfg`, and a decoder's `cross_attn_cfg`. Each has what differs from the shared values.
+    """
     shared = {"embed_dims": width, "num_heads": width // 32, "dropout": dropout, "batch_first": True}
     feed_forward = {"embed_dims": width, "feedforward_channels": hidden, "ffn_drop": dropout}
-    layer = {f"{name}_attn_cfg": shared | own for name, own in attentions.items()} | {"ffn_cfg": feed_forward}
+    layer = {name: shared | own for name, own in attention_cfgs.items()} | {"ffn_cfg": feed_forward}
     return {"num_layers": layers, "layer_cfg": layer}
 
 
@@ -140,15 +149,16 @@ class DeformableProposer(DetrProposer):
         stages = MODELS.build(backbone)
         neck = {"in_channels": stages.channels[1:], "out_channels": width, "kernel_size": 1, "num_outs": 4}
         head = {"num_classes": 1, "embed_dims": width, "loss_cls": {"type": "FocalLoss", "use_sigmoid": True}}
+        decoder = _transformer_cfg(decoder_layers, width, hidden, dropout, self_attn_cfg={}, cross_attn_cfg={})
         parts = ConfigDict(
             backbone={"type": nn.Identity},
             neck={"type": "ChannelMapper", "act_cfg": None, "norm_cfg": {"type": "GN", "num_groups": 32}} | neck,
-            encoder=_coder(encoder_layers, width, hidden, dropout, self={}),
-            decoder=_coder(decoder_layers, width, hidden, dropout, self={}, cross={}) | {"post_norm_cfg": None},
+            encoder=_transformer_cfg(encoder_layers, width, hidden, dropout, self_attn_cfg={}),
+            decoder=decoder | {"post_norm_cfg": None},
             positional_encoding={"num_feats": width // 2, "normalize": True, "offset": -0.5},
             bbox_head={"type": "DeformableDETRHead"} | head,
         )
-        detr = DeformableDETR(**parts, num_queries=queries, with_box_refine=True, as_two_stage=True)
+        detr = UnmaskedDeformableDETR(**parts, num_queries=queries)
         detr.pos_trans_fc = nn.Linear(512, 2 * width)  # MMDetection's fits only a width of 256
         super().__init__(stages, detr, 3, loss)
 
@@ -187,8 +197,8 @@ class PublicDetrProposer(DetrProposer):
         parts = ConfigDict(
             backbone={"type": nn.Identity},
             neck={"type": "ChannelMapper"} | neck,
-            encoder=_coder(6, 256, 2048, 0.1, self={}),
-            decoder=_coder(6, 256, 2048, 0.1, self={}, cross={}),
+            encoder=_transformer_cfg(6, 256, 2048, 0.1, self_attn_cfg={}),
+            decoder=_transformer_cfg(6, 256, 2048, 0.1, self_attn_cfg={}, cross_attn_cfg={}),
             positional_encoding={"num_feats": 128, "normalize": True},
             # The loss is unused. Its default would be changed in place, and then fail for a second model.
             bbox_head={"type": "DETRHead", "num_classes": 91, "loss_cls": {"type": "CrossEntropyLoss"}},

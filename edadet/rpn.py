@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.nn import functional
 from torchvision.ops import box_convert, box_iou
 
+from edadet.boxes import corners, target_boxes
 from edadet.proposals import Proposals, Proposer
-from edadet.set_loss import corners, target_boxes
 from openvocab.data.batch import Batch
 
 _NO_OBJECT = -100.0
@@ -22,6 +22,7 @@ class AnchorProposer(Proposer):
     """queries: the number of proposals that it keeps for a picture."""
 
     exportable = False
+    has_fixed_shapes = False
 
     def __init__(self, backbone: dict[str, Any], queries: int = 300, width: int = 256) -> None:
         super().__init__(MODELS.build(backbone), width)
@@ -70,8 +71,8 @@ class AnchorProposer(Proposer):
 
     def loss(self, proposals: Proposals, batch: Batch) -> tuple[dict[str, Tensor], Tensor]:
         """Each box is matched with the proposal that overlaps it most."""
-        pairs = zip(proposals.boxes, target_boxes(batch), strict=True)
-        matched = torch.cat([box_iou(corners(boxes), corners(targets)).argmax(0) for boxes, targets in pairs])
+        matched = box_iou(corners(proposals.boxes), corners(target_boxes(batch))).argmax(1)
+        matched = matched.where(batch.padded.valid[batch.padded.by_image], -1)
         if not proposals.auxiliary:
             return {}, matched
         targets = [

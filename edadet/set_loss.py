@@ -1,34 +1,30 @@
-"""The box loss of section 3.2: bipartite matching on objectness and boxes, with no class in it."""
+"""The box loss of section 3.2: on objectness and boxes, with no class in it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
 import torch
-from scipy.optimize import linear_sum_assignment
 from torch import Tensor
-from torchvision.ops import box_convert, box_iou, generalized_box_iou, generalized_box_iou_loss, nms, sigmoid_focal_loss
+from torch.nn import functional
+from torchvision.ops import sigmoid_focal_loss
 
+from edadet.boxes import generalized_iou, l1_distance, target_boxes
+from edadet.matching import ExtraTargets, HungarianMatcher
 from openvocab.data.batch import Batch
 
-_DUPLICATE_IOU = 0.5
 
-
-def corners(boxes: Tensor) -> Tensor:
-    """From centre and size to xyxy."""
-    return box_convert(boxes, "cxcywh", "xyxy")
-
-
-def target_boxes(batch: Batch) -> tuple[Tensor, ...]:
-    """Each picture's, as centre and size in fractions of it."""
-    return box_convert(batch.boxes / batch.pixels.shape[1], "xyxy", "cxcywh").split(batch.counts)
+def normalisers(batch: Batch) -> Tensor:
+    """(2,) what the sums over boxes, and over boxes that have a class, are divided by."""
+    counts = batch.box_counts() if batch.step_counts is None else batch.step_counts
+    return counts.where(counts > 0, 1)  # not clamped: a batch's share of a step's boxes may be less than one
 
 
 @dataclass(frozen=True)
 class SetLoss:
-    """The weights hold for the matching too.
+    """Sums three losses over the layers, and divides them by the number of annotated boxes.
 
-    extra_thr, extra_iou: an unmatched proposal with more objectness than the one, and less overlap with every
-        annotation than the other, becomes a target itself. None switches that off.
+    objectness_weight, l1_weight, giou_weight: they hold for the matching too.
+    extra_thr, extra_iou: the `score_thr` and `iou_thr` of `ExtraTargets`. None switches those off.
     """
 
     objectness_weight: float = 2.0
@@ -37,58 +33,31 @@ class SetLoss:
     extra_thr: float | None = None
     extra_iou: float = 0.1
 
-    def __call__(self, layers: list[tuple[Tensor, Tensor]], batch: Batch) -> tuple[dict[str, Tensor], Tensor]:
-        """layers: each one's (B, Q) objectness logits and (B, Q, 4) boxes.
+    @property
+    def matcher(self) -> HungarianMatcher:
+        extra_targets = None if self.extra_thr is None else ExtraTargets(self.extra_thr, self.extra_iou)
+        return HungarianMatcher(self.objectness_weight, self.l1_weight, self.giou_weight, extra_targets)
 
-        Gives the losses, and for each of the batch's boxes its proposal in the last layer, or -1 if none was left.
+    def __call__(self, layers: Sequence[tuple[Tensor, Tensor]], batch: Batch) -> tuple[dict[str, Tensor], Tensor]:
+        """The losses, and (B, M) the last layer's proposal for each of `batch.padded.by_image`, or -1 for none.
+
+        layers: each one's (B, Q) objectness logits and (B, Q, 4) boxes. Q may differ between them.
         """
-        totals, matched = torch.zeros(3, device=batch.boxes.device), []
-        count = 0
-        for picture, (targets, pseudo) in enumerate(
-            zip(target_boxes(batch), batch.pseudo.split(batch.counts), strict=True)
-        ):
-            own = [(objectness[picture], boxes[picture]) for objectness, boxes in layers]
-            extra = self.extra_targets(*own[-1], targets)
-            trusted = torch.cat([~pseudo, pseudo.new_ones(len(extra))])
-            targets = torch.cat([targets, extra])
-            for objectness, boxes in own:
-                proposals, objects = self.match(objectness, boxes, targets)
-                totals = totals + self._losses(
-                    objectness, boxes[proposals], proposals, targets[objects], trusted[objects]
-                )
-            matched.append(objects.new_full((len(targets),), -1).index_put((objects,), proposals)[: len(pseudo)])
-            count += len(targets)
-        losses = dict(zip(("loss_objectness", "loss_bbox", "loss_giou"), totals / max(1, count), strict=True))
-        return losses, torch.cat(matched)
+        objectness, boxes = (torch.cat(column, 1) for column in zip(*layers, strict=True))
+        sizes, rows = [each.shape[1] for each, _ in layers], batch.padded.by_image
+        annotations = target_boxes(batch)
+        matched = self.matcher(objectness, boxes, sizes, annotations, batch.padded.valid[rows])
 
-    @torch.no_grad()
-    def match(self, objectness: Tensor, boxes: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        """The indices of the proposals and of the targets that are paired at the least cost."""
-        as_object, as_nothing = (sigmoid_focal_loss(objectness, torch.full_like(objectness, each)) for each in (1, 0))
-        costs = (
-            self.objectness_weight * (as_object - as_nothing)[:, None]
-            + self.l1_weight * torch.cdist(boxes, targets, p=1)
-            - self.giou_weight * generalized_box_iou(corners(boxes), corners(targets))
-        )
-        # A step that has overflowed must reach the optimizer, which skips it.
-        pairs = torch.from_numpy(np.stack(linear_sum_assignment(costs.nan_to_num(0, 0, 0).cpu()))).to(boxes.device)
-        return pairs[0], pairs[1]
-
-    @torch.no_grad()
-    def extra_targets(self, objectness: Tensor, boxes: Tensor, targets: Tensor) -> Tensor:
-        if self.extra_thr is None:
-            return boxes[:0].detach()
-        free = (box_iou(corners(boxes), corners(targets)) < self.extra_iou).all(1)
-        free[self.match(objectness, boxes, targets)[0]] = False
-        chosen = free & (objectness.sigmoid() > self.extra_thr)
-        return boxes[chosen][nms(corners(boxes[chosen]), objectness[chosen], _DUPLICATE_IOU)]
-
-    def _losses(self, objectness: Tensor, boxes: Tensor, proposals: Tensor, targets: Tensor, trusted: Tensor) -> Tensor:
-        is_object = torch.zeros_like(objectness).index_fill(0, proposals, 1)
-        return torch.stack(
-            [
-                self.objectness_weight * sigmoid_focal_loss(objectness, is_object, reduction="sum"),
-                self.l1_weight * ((boxes - targets).abs().sum(1) * trusted).sum(),
-                self.giou_weight * (generalized_box_iou_loss(corners(boxes), corners(targets)) * trusted).sum(),
-            ]
-        )
+        is_matched = matched >= 0
+        columns = torch.stack([each + sum(sizes[:at]) for at, each in enumerate(matched.clamp(min=0).unbind(1))], 1)
+        is_object = torch.zeros_like(objectness).scatter_add(1, columns.flatten(1), is_matched.flatten(1).float())
+        predicted = boxes.gather(1, columns.flatten(1)[..., None].expand(-1, -1, 4)).view(*matched.shape, 4)
+        targets = torch.cat([annotations, layers[-1][1].detach()], 1)[:, None]
+        trusted = is_matched & functional.pad(~batch.padded.pseudo[rows], (0, sizes[-1]), value=True)[:, None]
+        totals = {
+            "loss_objectness": self.objectness_weight * sigmoid_focal_loss(objectness, is_object, reduction="sum"),
+            "loss_bbox": self.l1_weight * (l1_distance(predicted, targets) * trusted).sum(),
+            "loss_giou": self.giou_weight * ((1 - generalized_iou(predicted, targets)) * trusted).sum(),
+        }
+        count = normalisers(batch)[0]
+        return {name: total / count for name, total in totals.items()}, matched[:, -1, : rows.shape[1]]

@@ -59,6 +59,29 @@ def test_no_objects_more_objects_than_queries_and_one_prompt_all_train(classifie
     assert all(each.grad.isfinite().all() for each in model.parameters())  # DDP needs every one
 
 
+@pytest.mark.parametrize("extra_thr", [None, 0.01])
+def test_a_step_has_the_same_gradient_however_it_is_split_into_batches(extra_thr):
+    config = edadet_config(masks=True)
+    config["proposer"] |= {"loss": {"extra_thr": extra_thr}}
+    model = lively(config)  # in eval mode, without dropout and batch statistics
+    model.prepare_training(["cat", "dog"], torch.device("cpu"))
+    pixels, targets = np.stack([picture(128, 128, seed) for seed in range(4)]), np.array(TARGETS)
+
+    def gradient(size):
+        model.zero_grad()
+        for first in range(0, 4, size):
+            own = targets[(targets[:, 0] >= first) & (targets[:, 0] < first + size)] - [first, 0, 0, 0, 0, 0]
+            masks = {"masks": torch.full((len(own), 32, 32), 255).byte(), "has_mask": torch.ones(len(own)).bool()}
+            step_counts = None if size == 4 else torch.tensor([3, 2]) * size / 4
+            losses = model(make_batch(pixels[first : first + size], own, 2, step_counts=step_counts, **masks))
+            (sum(losses.values()) * size / 4).backward()
+        return torch.cat([each.grad.flatten() for each in model.parameters() if each.grad is not None])
+
+    whole = gradient(4)
+    for size in (1, 2):
+        assert (gradient(size) - whole).norm() < 1e-3 * whole.norm()
+
+
 def test_no_novel_name_box_or_embedding_reaches_strict_training(tmp_path, shapes, monkeypatch):
     """A run on a file with the novel classes ends in the very weights of one on a file without them."""
     base, novel = class_list("ov_coco_base")[:2], ["cat", "dog"]
@@ -107,9 +130,9 @@ def test_folded_detections_are_objectness_times_the_best_class_s_score(edadet_fi
     model.prepare_training(prompts, torch.device("cpu"))
     batch = make_batch(image[None, ..., ::-1].copy(), [], len(prompts))
     with torch.no_grad():
-        proposals, semantics = model.perceive(batch.images())
+        proposals, semantics = model.extract_features(batch.images())
         maps = model.classifier.log_map(semantics.views, model._training_classes(batch)).exp()
-        scores, labels = model.classifier.pooling.all_scores(maps[0], proposals.corners()[0]).max(1)
+        scores, labels = model.classifier.pooling.all_scores(maps, proposals.corners())[0].max(1)
     scores, order = (scores * proposals.objectness[0].sigmoid()).sort(descending=True)
     found = Detector(edadet_file, prompts, score_thr=0, precision="fp32")(image)
     rows = [np.abs(scores.numpy() - score).argmin() for score in found.confidence]

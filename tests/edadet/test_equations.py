@@ -1,5 +1,7 @@
 """Each equation beside a slow, direct version."""
 
+from copy import deepcopy
+
 import pytest
 import torch
 from mmengine.structures import InstanceData
@@ -7,12 +9,14 @@ from torch.nn import functional
 from torchvision.ops import roi_align
 
 from edadet.alignment import DenseClassifier, global_alignment_loss
+from edadet.boxes import corners
 from edadet.classifier import Classes
 from edadet.dense_clip import resized_positions
+from edadet.matching import ExtraTargets
 from edadet.pooling import TopKPooling, kth_best
 from edadet.proposals import Proposals
-from edadet.set_loss import SetLoss, corners
-from tests.builders import RandomDenseClip, make_batch
+from edadet.set_loss import SetLoss
+from tests.builders import RandomDenseClip, edadet_config, lively, make_batch
 
 
 @pytest.fixture(autouse=True)
@@ -83,12 +87,13 @@ def test_the_score_map_is_the_geometric_mean_of_two_softmaxes():
 
 
 @pytest.mark.parametrize(("top", "labels", "floor"), [(144, 1, 0), (49, 3, 0), (196, 1, 0), (144, 99, 0.02)])
-def test_pruned_pooling_finds_the_same_best_classes(top, labels, floor):
+def test_pruned_pooling_finds_the_same_best_classes(top, labels, floor, monkeypatch):
+    monkeypatch.setattr("edadet.pooling._BINS_A_CHUNK", 196 * 40 * 5)
     maps = functional.interpolate(3 * torch.randn(2, 40, 4, 5), (17, 23), mode="bilinear").softmax(1)
     boxes = torch.cat([random_boxes(2, 30), torch.tensor([[0, 0, 1, 1], [1, 1, 1, 1.0]]).expand(2, 2, 4)], 1)
     expected = torch.stack([direct_top_k(*each, 14, top) for each in zip(maps, boxes, strict=True)])
     pooling = TopKPooling(14, top)
-    torch.testing.assert_close(pooling.all_scores(maps[0], boxes[0]), expected[0])
+    torch.testing.assert_close(pooling.all_scores(maps, boxes), expected)
 
     found = pooling.best_scores(maps, boxes, torch.full((2, 32, 1), floor), labels)
     wanted = (expected >= kth_best(expected, labels)) & (expected > floor)
@@ -99,10 +104,47 @@ def test_pruned_pooling_finds_the_same_best_classes(top, labels, floor):
 def test_the_loss_of_a_hopeless_class_is_exact_and_has_a_gradient():
     logits = torch.tensor([100.0, -100.0]).view(2, 1, 1).repeat(1, 4, 4).requires_grad_()
     classifier = DenseClassifier(None, 32, clip_weight=1)
-    loss = -classifier.log_scores(logits.log_softmax(0), random_boxes(1), torch.tensor([0]))[0, 1]
+    first = torch.tensor([0])
+    loss = classifier.cross_entropy(logits.log_softmax(0)[None], random_boxes(1), first, first, torch.tensor([1]))[0]
     loss.backward()
     assert loss.item() == pytest.approx(200)
     assert logits.grad[1].sum().item() == pytest.approx(-1)
+
+
+@pytest.mark.parametrize(("top", "spread"), [(144, 1), (144, 80), (49, 80), (196, 80)])
+def test_the_class_loss_and_its_gradient_are_those_of_roi_align_in_float64(top, spread):
+    """At a spread of 80, the values within one class's map span far more than float32's range."""
+    log_map = (spread * (torch.randn(2, 6, 17, 23) - 3 * torch.rand(2, 6, 1, 1) - 2)).requires_grad_()
+    boxes, images, labels = random_boxes(12), torch.arange(12) % 2, torch.arange(12) // 2
+    found = DenseClassifier(None, 32, clip_weight=1, top=top).cross_entropy(log_map, boxes, images, None, labels)
+    scores = [direct_top_k(log_map[at].double().exp(), boxes.double(), 14, top) for at in range(2)]
+    scores = torch.stack(scores)[images, torch.arange(12)]
+    expected = functional.cross_entropy(scores.log(), labels, reduction="none").float()
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+    gradients = [torch.autograd.grad(each.sum(), log_map) for each in (found, expected)]
+    torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-4)
+
+
+def test_the_deformable_transformer_is_mmdetection_s():
+    from mmcv.ops import MultiScaleDeformableAttention
+    from mmdet.models.detectors import DeformableDETR
+
+    ours = lively(edadet_config()).proposer
+    for parameter in ours.detr.parameters():
+        parameter.data += 0.05 * torch.randn_like(parameter)  # the attention starts out blind to its query
+    oracle = deepcopy(ours)
+    oracle.detr.__class__ = DeformableDETR
+    for module in oracle.modules():
+        if isinstance(module, MultiScaleDeformableAttention):
+            module.__class__ = MultiScaleDeformableAttention
+
+    def outputs_and_gradients(proposer):
+        torch.manual_seed(0)
+        found = proposer.train()(torch.rand(2, 3, 96, 160))
+        outputs = [found.objectness, found.boxes, *(each for layer in found.auxiliary for each in layer)]
+        return outputs, torch.autograd.grad(sum(each.mean() for each in outputs), list(proposer.detr.parameters()))
+
+    torch.testing.assert_close(outputs_and_gradients(ours), outputs_and_gradients(oracle), rtol=1e-3, atol=1e-4)
 
 
 def test_global_alignment_is_the_l1_distance_of_the_pooled_map():
@@ -127,26 +169,38 @@ def test_the_box_losses_are_mmdetection_s():
             loss_cls={"type": "FocalLoss", "use_sigmoid": True, "loss_weight": 2.0},
             train_cfg={"assigner": {"type": "HungarianAssigner", "match_costs": costs}},
         )
-    objectness, boxes = torch.randn(3, 20), torch.rand(3, 20, 4) / 2 + 0.1
+    layers = [(torch.randn(3, count), torch.rand(3, count, 4) / 2 + 0.1) for count in (50, 20, 20)]
     targets = torch.cat([torch.tensor([[0, 0.0]] * 5 + [[2, 0]] * 2), random_boxes(7) * 64], 1)
     batch = make_batch(torch.zeros(3, 64, 64, 3), targets, 1)
     truth = [
         InstanceData(bboxes=each, labels=torch.zeros(len(each)).long()) for each in batch.boxes.split(batch.counts)
     ]
-    expected = oracle.loss_by_feat_single(objectness[..., None], boxes, truth, [{"img_shape": (64, 64)}] * 3)
-    found, _ = SetLoss()([(objectness, boxes)], batch)
-    torch.testing.assert_close(torch.stack(list(found.values())), torch.stack(expected))
+    metas = [{"img_shape": (64, 64)}] * 3
+    expected = [oracle.loss_by_feat_single(logits[..., None], boxes, truth, metas) for logits, boxes in layers]
+    found, _ = SetLoss()(layers, batch)
+    torch.testing.assert_close(torch.stack(list(found.values())), torch.tensor(expected).sum(0))
 
 
 def test_only_confident_proposals_apart_from_the_annotations_become_targets():
     target = torch.tensor([[0.2, 0.2, 0.2, 0.2]])
     boxes = torch.tensor([[0.2, 0.2], [0.25, 0.2], [0.8, 0.8], [0.81, 0.8], [0.8, 0.2]])
     boxes, chances = functional.pad(boxes, (0, 2), value=0.2), torch.tensor([0.9, 0.9, 0.9, 0.8, 0.3])
-    assert SetLoss(extra_thr=0.7).extra_targets(chances.logit(), boxes, target).tolist() == boxes[2:3].tolist()
+    assert ExtraTargets(0.7)(chances.logit(), boxes, target, torch.tensor([0])).tolist() == [2]
 
     batch = make_batch(torch.zeros(1, 100, 100, 3), functional.pad(corners(target) * 100, (2, 0)), 1)
     for loss, sign in ((SetLoss(), 1), (SetLoss(extra_thr=0.7), -1)):
         objectness = chances.logit()[None].requires_grad_()
         losses, matched = loss([(objectness, boxes[None])], batch)
         losses["loss_objectness"].backward()
-        assert (matched.tolist(), objectness.grad[0, 2].sign()) == ([0], sign)
+        assert (matched[matched >= 0].tolist(), objectness.grad[0, 2].sign()) == ([0], sign)
+
+
+def test_extra_targets_train_every_layer_as_annotations_do_but_are_not_counted():
+    boxes = torch.tensor([[[0.2, 0.2, 0.2, 0.2], [0.8, 0.8, 0.2, 0.2], [0.8, 0.2, 0.2, 0.2]]])
+    layers = [(torch.randn(1, 9), torch.rand(1, 9, 4) / 2 + 0.1), (torch.tensor([[2.0, 2, -2]]), boxes)]
+    one, both = (
+        make_batch(torch.zeros(1, 100, 100, 3), functional.pad(corners(boxes[0, :count]) * 100, (2, 0)), 1)
+        for count in (1, 2)
+    )
+    expected = {name: 2 * loss for name, loss in SetLoss()(layers, both)[0].items()}
+    torch.testing.assert_close(SetLoss(extra_thr=0.7)(layers, one)[0], expected)
