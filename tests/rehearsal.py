@@ -101,7 +101,7 @@ class Rehearsal(TorchDispatchMode):
             torch._C._ensureCUDADeviceGuardSet()
         for target, stand_in in self._stand_ins().items():
             stack.enter_context(mock.patch(target, stand_in))
-        stack.enter_context(mock.patch.object(torch, "lazy", torch.cpu, create=True))
+        stack.enter_context(mock.patch.object(torch, "lazy", torch.cpu, create=True))  # for activation checkpoints
         stack.enter_context(torch.autograd.set_multithreading_enabled(False))
         stack.enter_context(torch.backends.cudnn.flags(enabled=False))
         for switch in (torch._C._set_only_lift_cpu_tensors, torch.__future__.set_overwrite_module_params_on_conversion):

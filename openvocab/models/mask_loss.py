@@ -2,8 +2,8 @@
 
 import torch
 from torch import Tensor
+from torch.autograd.function import Function, FunctionCtx
 from torch.nn import functional
-from torch.utils.checkpoint import checkpoint
 
 from openvocab.data.batch import PaddedBoxes
 from openvocab.data.masks import MASK_STRIDE
@@ -23,30 +23,51 @@ def mask_loss(coefficients: Tensor, prototypes: Tensor, gt_inds: Tensor, weights
     weights = weights * (boxes.has_mask & ~boxes.pseudo)[gt_inds]
     image_totals = weights.new_zeros(len(prototypes)).index_add_(0, boxes.owners, weights.sum(1))
     weights = weights / image_totals.clamp(min=1)[boxes.owners, None]
-
-    budget = _VALUES_PER_CHUNK.get(prototypes.device.type, _VALUES_ELSEWHERE)
-    step = max(1, budget // (max(coefficients.shape[1:]) * prototypes.shape[2:].numel()))
-    maps = prototypes.flatten(2).contiguous()
-    chunks = zip(*(each.split(step) for each in (coefficients, boxes.owners, gt_inds)), strict=True)
-    # Recomputed in the backward pass, so that memory doesn't follow the number of objects.
-    losses = [
-        checkpoint(_mean_bce_in_boxes, *chunk, maps, boxes, use_reentrant=False, preserve_rng_state=False)
-        for chunk in chunks
-    ]
-    return (torch.cat(losses) * weights).sum()
+    return _WeightedBceInBoxes.apply(coefficients.float(), prototypes.float(), gt_inds, weights, boxes)
 
 
-def _mean_bce_in_boxes(
-    coefficients: Tensor, owners: Tensor, gt_inds: Tensor, maps: Tensor, boxes: PaddedBoxes
-) -> Tensor:
-    """(n, K) for n rows. maps: (B, C, h · w) the prototypes."""
-    assert boxes.masks is not None
-    coverage = boxes.masks[gt_inds]
-    logits = (coefficients @ maps.index_select(0, owners)).view(coverage.shape)
-    losses = functional.binary_cross_entropy_with_logits(logits, coverage / 255, reduction="none")
-    left, top, right, bottom = (boxes.boxes[gt_inds] / MASK_STRIDE).unbind(2)
-    rows, columns = _cells_between(top, bottom, coverage.shape[2]), _cells_between(left, right, coverage.shape[3])
-    return ((losses * columns[:, :, None]).sum(3) * rows).sum(2) / (columns.sum(2) * rows.sum(2)).clamp(min=1)
+class _WeightedBceInBoxes(Function):
+    """Works out the gradient along with the loss, a few rows at a time, so that no logit is kept or computed twice."""
+
+    @staticmethod
+    def forward(
+        context: FunctionCtx,
+        coefficients: Tensor,
+        prototypes: Tensor,
+        gt_inds: Tensor,
+        weights: Tensor,
+        boxes: PaddedBoxes,
+    ) -> Tensor:
+        assert boxes.masks is not None
+        height, width = prototypes.shape[2:]
+        left, top, right, bottom = (boxes.boxes[gt_inds] / MASK_STRIDE).unbind(2)
+        rows, columns = _cells_between(top, bottom, height), _cells_between(left, right, width)
+        rows = rows * (weights / (rows.sum(2) * columns.sum(2)).clamp(min=1))[..., None]
+
+        maps = prototypes.flatten(2).contiguous()
+        loss, coefficient_gradient, map_gradient = (
+            maps.new_zeros(()),
+            torch.empty_like(coefficients),
+            torch.zeros_like(maps),
+        )
+        budget = _VALUES_PER_CHUNK.get(maps.device.type, _VALUES_ELSEWHERE)
+        step = max(1, budget // (max(coefficients.shape[1:]) * height * width))
+        for start in range(0, len(coefficients), step):
+            chunk = slice(start, start + step)
+            own_maps = maps.index_select(0, boxes.owners[chunk])
+            logits, targets = coefficients[chunk] @ own_maps, boxes.masks[gt_inds[chunk]].flatten(2) / 255
+            cell_weights = (rows[chunk, :, :, None] * columns[chunk, :, None]).flatten(2)
+            loss += functional.binary_cross_entropy_with_logits(logits, targets, cell_weights, reduction="sum")
+            logit_gradient = logits.sigmoid_().sub_(targets).mul_(cell_weights)
+            coefficient_gradient[chunk] = logit_gradient @ own_maps.mT
+            map_gradient.index_add_(0, boxes.owners[chunk], coefficients[chunk].mT @ logit_gradient)
+        context.save_for_backward(coefficient_gradient, map_gradient.view(prototypes.shape))
+        return loss
+
+    @staticmethod
+    def backward(context: FunctionCtx, gradient: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        coefficient_gradient, prototype_gradient = context.saved_tensors  # type: ignore[attr-defined]
+        return gradient * coefficient_gradient, gradient * prototype_gradient, None, None, None
 
 
 def _cells_between(start: Tensor, stop: Tensor, count: int) -> Tensor:

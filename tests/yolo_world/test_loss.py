@@ -96,7 +96,8 @@ def test_mask_loss_is_the_mean_bce_in_each_positives_box():
     predictions, batch = scene([3, 0, 2])
     masks, has_mask = torch.randint(256, (5, 32, 32), dtype=torch.uint8), torch.tensor([True, False, True, True, True])
     batch = batch._replace(masks=masks, has_mask=has_mask, boxes=(batch.boxes / 4).round() * 4).pad()
-    predictions = predictions._replace(coefficients=torch.randn(3, 336, 32), prototypes=torch.randn(3, 32, 32, 32))
+    parts = torch.randn(3, 336, 32, requires_grad=True), torch.randn(3, 32, 32, 32, requires_grad=True)
+    predictions = predictions._replace(coefficients=parts[0], prototypes=parts[1])
     positives, expected = assign(predictions, batch), 0
     for image in (0, 2):
         own = (
@@ -110,7 +111,9 @@ def test_mask_loss_is_the_mean_bce_in_each_positives_box():
                 functional.binary_cross_entropy_with_logits(logits[y1:y2, x1:x2], masks[index, y1:y2, x1:x2] / 255)
             )
         expected += torch.stack(losses).mean()
-    torch.testing.assert_close(RegionTextLoss()(predictions, batch)["loss_mask"], expected)
+    found = RegionTextLoss()(predictions, batch)["loss_mask"]
+    torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(torch.autograd.grad(3 * found, parts), torch.autograd.grad(3 * expected, parts))
 
 
 def test_the_heads_batch_norm_equals_the_real_layer():

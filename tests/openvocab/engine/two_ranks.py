@@ -1,4 +1,4 @@
-"""Run on two ranks by test_processes.py: each way to take a step with SyncBN, beside one process with the whole batch."""
+"""For two ranks: each way to take a step with SyncBN, beside one process with the whole batch."""
 
 from contextlib import nullcontext
 from copy import deepcopy
