@@ -22,6 +22,7 @@ def add_commands(commands: Any) -> None:
     parser.add_argument("--work-dir", metavar="D", type=Path, help="default: a new folder in work_dirs/")
     parser.add_argument("--epochs", metavar="N", type=int, help="default: by the dataset's size")
     add_size(parser)
+    parser.add_argument("--device", metavar="D", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
     modes = "full trains the detector; prompts and extend change nothing for other prompts"
     parser.add_argument("--mode", choices=["full", "prompts", "extend"], default="full", help=modes)
     parser.add_argument("--check", metavar="DATA", type=Path, help="report how much accuracy is kept on this dataset")

@@ -6,12 +6,14 @@ from pycocotools.mask import iou
 
 from openvocab.data.classes import base_and_novel
 from openvocab.data.table import AnnotationTable, region_table
-from openvocab.evaluation.results import read_results
+from openvocab.evaluation.results import Results, read_results
 from openvocab.files import PathLike, data_path
+
+_MAX_IOU = 0.3
 
 
 def add_model_boxes(
-    table: AnnotationTable, results: PathLike, score_thr: float, novel: bool = False, max_iou: float = 0.3
+    table: AnnotationTable, results: PathLike, score_thr: float, novel: bool = False, max_iou: float = _MAX_IOU
 ) -> AnnotationTable:
     """Add the detections above `score_thr` that overlap no box of the table, nor each other, by more than `max_iou`.
 
@@ -20,11 +22,19 @@ def add_model_boxes(
         False adds all detections, as boxes without a class.
     """
     found = read_results(data_path(results), table, masks=False, with_classes=novel)
-    found = found.take(found.scores > score_thr)
     if novel:
         replaced = base_and_novel(table)[1]
         table = table.with_regions(table.regions.filter(~np.isin(table.labels, replaced)))
         found = found.take(np.isin(found.labels, replaced))
+    found = select_model_boxes(table, found, score_thr, max_iou)
+    pseudo = np.full(len(found.rows), novel)
+    added = {"image": found.rows, "label": found.labels, "box": found.boxes, "pseudo": pseudo}
+    return table.with_regions(pa.concat_tables([table.regions, region_table(added)]))
+
+
+def select_model_boxes(table: AnnotationTable, found: Results, score_thr: float, max_iou: float = _MAX_IOU) -> Results:
+    """Keep the detections that `add_model_boxes` adds, by image and best first. Selecting again changes nothing."""
+    found = found.take(found.scores > score_thr)
     found = found.take(np.lexsort((-found.scores, found.rows)))
     kept = np.zeros(len(found.rows), bool)
     rows, starts, counts = np.unique(found.rows, return_index=True, return_counts=True)
@@ -33,6 +43,4 @@ def add_model_boxes(
         clashes = iou(own, np.concatenate([own, annotated]), [False] * (count + len(annotated))) > max_iou
         for at in np.flatnonzero(~clashes[:, count:].any(1)):
             kept[start + at] = not clashes[at, :count] @ kept[start : start + count]
-    found = found.take(kept)
-    added = {"image": found.rows, "label": found.labels, "box": found.boxes, "pseudo": np.full(kept.sum(), novel)}
-    return table.with_regions(pa.concat_tables([table.regions, region_table(added)]))
+    return found.take(kept)

@@ -10,6 +10,7 @@ from mmengine.runner import BaseLoop
 
 from openvocab.data.dataset import RegionTextDataset
 from openvocab.data.images import write_image
+from openvocab.engine.launch import long_wait_group, wait_for_ranks
 from openvocab.engine.loader import build_datasets
 from openvocab.evaluation.evaluator import Evaluator
 from openvocab.evaluation.metrics import Scores
@@ -60,17 +61,19 @@ class EvaluationLoop(BaseLoop):
         runner.call_hook(f"before_{stage}_epoch")  # the moving average takes the weights' place
         runner.model.eval()
         if stage == "val":
+            wait_for_ranks()  # rank 0 may be saving a checkpoint
             for buffer in runner.detector.buffers():  # without SyncBN, each rank has its own statistics
                 broadcast(buffer)
         self._detect()
-        parts = gather_object(self.evaluator.take_results())
+        parts = gather_object(self.evaluator.take_results(), group=long_wait_group())
         shared: list[Scores | None] = [self.evaluator.score(parts) if runner.rank == 0 else None]
-        broadcast_object_list(shared)
+        broadcast_object_list(shared, group=long_wait_group())
         assert shared[0] is not None
         metrics, classes = shared[0]
         if runner.rank == 0:
             write_json(Path(runner.work_dir, "metrics.json"), metrics)
             write_json(Path(runner.work_dir, "metrics_by_class.json"), classes)
+        wait_for_ranks()
         if stage == "test":
             runner.logger.info(f"Protocol {self.evaluator.protocol.name}\n{shared[0].table()}")
         runner.call_hook(f"after_{stage}_epoch", metrics=metrics)

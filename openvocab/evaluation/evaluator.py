@@ -8,6 +8,7 @@ import numpy as np
 from tqdm import tqdm
 
 from openvocab.data.dataset import RegionTextDataset
+from openvocab.data.model_boxes import select_model_boxes
 from openvocab.evaluation.metrics import Scores, score
 from openvocab.evaluation.protocols import SCORE_THR, choose_protocol
 from openvocab.evaluation.results import Results, write_results
@@ -21,12 +22,18 @@ _DETECTIONS_BETWEEN_CUTS = 2_000_000
 class Evaluator:
     """protocol: a name, or None for the dataset's usual one.
     results_file: where to write the detections for an official server.
+    model_boxes: `score_thr`, and optionally `max_iou`, of the dataset's `model_boxes` that will read that file. Only
+        the boxes that it would add are kept. They miss the annotations on purpose, so they are counted and not scored.
     """
 
     def __init__(
-        self, dataset: RegionTextDataset, protocol: str | None = None, results_file: str | None = None
+        self,
+        dataset: RegionTextDataset,
+        protocol: str | None = None,
+        results_file: str | None = None,
+        model_boxes: dict[str, float] | None = None,
     ) -> None:
-        self.dataset, self.results_file = dataset, results_file
+        self.dataset, self.results_file, self.model_boxes = dataset, results_file, model_boxes
         self.protocol = choose_protocol(protocol, dataset.table)
         self.vocabulary = self.protocol.vocabulary(dataset.table)
         self._labels = self.protocol.labels(dataset.table).astype(np.int32)
@@ -63,7 +70,8 @@ class Evaluator:
     def take_results(self) -> Results:
         """Those kept since the last call, within the protocol's limits."""
         parts, self._parts, self._uncut = self._parts, [], 0
-        return self.protocol.limit(Results.join(parts))
+        results = self.protocol.limit(Results.join(parts))
+        return select_model_boxes(self.dataset.table, results, **self.model_boxes) if self.model_boxes else results
 
     def score(self, parts: Sequence[Results]) -> Scores:
         """parts: from `take_results` on each rank. How the images were shared changes nothing."""
@@ -72,5 +80,7 @@ class Evaluator:
             results = self.protocol.limit(results.take(results.rows.argsort(stable=True)))
         if self.results_file:
             write_results(Path(self.results_file), results, table)
+        if self.model_boxes:
+            return Scores({"model_boxes": len(results.rows)}, [])
         has_masks = results.masks is not None and table.regions["mask"].null_count < table.regions.num_rows
         return score(table, results, self.protocol, ("bbox", "segm") if has_masks else ("bbox",))

@@ -16,6 +16,7 @@ from openvocab.evaluation.evaluator import Evaluator
 from openvocab.files import atomic_path
 from openvocab.finetuning.recipe import finetuning_config, model_settings
 from openvocab.finetuning.report import Outcome, write_report
+from openvocab.hardware import choose_device
 from openvocab.inference.opening import open_torch_engine
 from openvocab.models.building import storable
 from openvocab.models.loading import load_model
@@ -36,8 +37,14 @@ def finetune(
     mode: str = "full",
     check: Path | None = None,
     check_images: Path | None = None,
+    device: str | None = None,
 ) -> Path:
-    """Gives the work folder. check: a second dataset, on which the model is scored before and after."""
+    """Train, score and write the report. Returns the work folder.
+
+    check: a second dataset, on which the model is scored before and after.
+    device: by default a GPU if there is one.
+    """
+    device = str(choose_device(device))
     scratch = jobs.read_config(model) if model.endswith(".py") else None
     if scratch and mode != "full":
         raise UserError(f"The mode {mode} needs a trained model, and {model} is a config.")
@@ -60,19 +67,19 @@ def finetune(
     else:
         settings["load_from"] = str(Path(model).absolute()) if Path(model).is_file() else model
     config = finetuning_config(settings, splits, len(training), mode, epochs, scratch)
-    before = None if scratch else _outcomes(model, evaluators, size)
+    before = None if scratch else _outcomes(model, evaluators, size, device)
 
     with atomic_path(folder / "config.py") as partial:
         partial.write_text("".join(f"{key} = {value!r}\n" for key, value in config.to_dict().items()), encoding="utf-8")
-    runner = jobs.train(Config.fromfile(folder / "config.py", use_environment_variables=False), folder)
-    after = _outcomes(folder / "model.safetensors", evaluators, size)
+    runner = jobs.train(Config.fromfile(folder / "config.py", use_environment_variables=False), folder, device)
+    after = _outcomes(folder / "model.safetensors", evaluators, size, device)
     facts = {"Model": model, "Data": f"{data}. {note}", "Mode": mode, "Epochs": runner.max_epochs}
     write_report(folder / "report.html", facts, Path(runner.log_dir), evaluators, before, after)
     return folder
 
 
-def _outcomes(model: str | Path, evaluators: list[Evaluator], size: int | None) -> list[Outcome]:
-    engine, outcomes = open_torch_engine(model), []
+def _outcomes(model: str | Path, evaluators: list[Evaluator], size: int | None, device: str) -> list[Outcome]:
+    engine, outcomes = open_torch_engine(model, device), []
     for evaluator in evaluators:
         results = evaluator.detect_all(engine, size)
         outcomes.append(Outcome(results, evaluator.score([results])))

@@ -8,13 +8,12 @@ from itertools import islice
 from pathlib import Path
 
 import numpy as np
-from mmengine.dist import barrier, get_dist_info
+from mmengine.dist import get_dist_info
 from tqdm import tqdm
 
 from openvocab.data.images import UnreadableImage, decode_image, locate, read_image, write_image
-from openvocab.engine.launch import find_launcher, join_job, leave_job
+from openvocab.engine.launch import find_launcher, join_job, leave_job, wait_for_ranks
 from openvocab.files import atomic_path, check_not_input, digest, file_stamp
-from openvocab.hardware import choose_device
 from openvocab.inference.drawing import draw
 from openvocab.inference.letterbox import Letterbox
 from openvocab.inference.predictor import Found
@@ -24,7 +23,6 @@ from openvocab.labeling.labeller import CLIP, Example, Labeller
 from openvocab.labeling.teachers import OWL_VIT, ModelTeacher, OwlVitTeacher
 from openvocab.threads import map_ahead
 
-_WAIT_FOR_RANKS = 24 * 3600
 _SHEET_COLUMNS, _SHEET_ROWS, _SHEET_TILE = 4, 3, 416
 
 
@@ -39,8 +37,8 @@ def label(
     """Gives the counts of each stage on rank 0. All ranks must see the folder of `out`."""
     inputs = input_files(captions)
     check_not_input(out, *inputs)
-    join_job(find_launcher(), _WAIT_FOR_RANKS)
-    device, (rank, world_size), teacher = choose_device(), get_dist_info(), teacher or OWL_VIT
+    device = join_job(find_launcher(), backend="gloo")  # the ranks only wait for each other
+    (rank, world_size), teacher = get_dist_info(), teacher or OWL_VIT
     chosen = OwlVitTeacher(device) if teacher == OWL_VIT else ModelTeacher(teacher, device)
     labeller = Labeller(chosen, device, region_thr, image_thr)
     method = {"teacher": Path(teacher).name if Path(teacher).exists() else teacher, "clip": "/".join(CLIP)}
@@ -60,7 +58,7 @@ def label(
                 with atomic_path(images / captioned.file) as path:
                     path.write_bytes(captioned.read() or b"")
         journal.append(entry for entry, _, _ in batch)
-    barrier()
+    wait_for_ranks()
     leave_job()
     if rank > 0:
         return {}

@@ -2,17 +2,22 @@
 
 import logging
 import sqlite3
+import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
+from typing import BinaryIO
 from zlib import crc32
 
 import numpy as np
+from filelock import FileLock
+from tqdm import tqdm
 
-from openvocab.files import cache_path, digest
+from openvocab.files import atomic_path, cache_path, digest
 
 logger = logging.getLogger(__name__)
 
+_PROMPTS_IN_MEMORY = 16384
 _PROMPTS_A_QUERY = 4096
 _TEXTS_A_BATCH = 256
 
@@ -45,6 +50,33 @@ class EmbeddingCache:
                 self._execute("INSERT OR REPLACE INTO embeddings VALUES (?, ?, ?)", rows)
         joined = bytearray().join(found[prompt] for prompt in prompts)
         return np.frombuffer(joined, np.float32).reshape(len(prompts), -1)
+
+    def table(self, prompts: Sequence[str], dim: int, encode: Callable[[list[str]], np.ndarray]) -> np.ndarray:
+        """Embed as `embed` does, into a read-only table that is paged from disk: grounding data has a million phrases.
+
+        Of the processes that share the cache, one writes the file while the others wait. Then all map the same pages.
+        """
+        path, shape = self.path.with_name(f"{self.path.stem}-{digest(list(prompts))}.table"), (len(prompts), dim)
+
+        def write(file: BinaryIO) -> None:
+            starts = range(0, len(prompts), _PROMPTS_IN_MEMORY)
+            for start in tqdm(starts, "Embedding prompts", disable=len(starts) == 1):
+                part = prompts[start : start + _PROMPTS_IN_MEMORY]
+                file.write(self.embed(part, encode).reshape(len(part), dim).tobytes())
+            file.flush()
+
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with FileLock(path.with_suffix(".lock")):
+                if not path.exists() or path.stat().st_size != len(prompts) * dim * np.float32().itemsize:
+                    with atomic_path(path) as partial, partial.open("wb") as file:
+                        write(file)
+            return np.memmap(path, np.float32, "r", shape=shape)
+        except OSError as error:
+            logger.warning("Going on without the shared embedding table %s: %s", path, error)
+        with tempfile.TemporaryFile() as private:
+            write(private)
+            return np.memmap(private, np.float32, "r", shape=shape)
 
     def _execute(self, statement: str, arguments: Sequence[Sequence[object]]) -> list[tuple[str, bytes, int]]:
         try:

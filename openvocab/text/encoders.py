@@ -1,7 +1,6 @@
 """Text encoders: prompts to unit-length embeddings."""
 
 import hashlib
-import tempfile
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,6 @@ import torch
 from mmengine.registry import MODELS
 from torch import Tensor, nn
 from torch.nn import functional
-from tqdm import tqdm
 
 from openvocab import compat  # noqa: F401
 from openvocab.errors import UserError
@@ -19,7 +17,6 @@ from openvocab.files import digest, file_stamp
 from openvocab.text.cache import EmbeddingCache, in_batches
 from openvocab.text.towers import BertTower, ClipTower
 
-_PROMPTS_IN_MEMORY = 16384
 _PROMPTS_THAT_NEED_ROOM = 4096  # beside so many, the tower is not kept loaded
 
 
@@ -112,14 +109,7 @@ class TextEncoder(nn.Module):
         if not self.frozen:
             self._training_prompts.value = prompts
             return
-        # Grounding data has a million phrases, so the table is paged from disk.
-        with tempfile.TemporaryFile() as file:
-            table = np.memmap(file, np.float32, "w+", shape=(len(prompts), self.dim))
-        starts = range(0, len(prompts), _PROMPTS_IN_MEMORY)
-        cache = EmbeddingCache(self.identity)
-        for start in tqdm(starts, "Embedding prompts", disable=len(starts) == 1):
-            part = slice(start, start + _PROMPTS_IN_MEMORY)
-            table[part] = cache.embed(prompts[part], lambda missing: self.encode(missing, device))
+        table = EmbeddingCache(self.identity).table(prompts, self.dim, lambda missing: self.encode(missing, device))
         self._training_prompts.value, self._named_tower.value = table, None
 
     def look_up(self, prompt_ids: np.ndarray) -> tuple[Tensor, ...]:

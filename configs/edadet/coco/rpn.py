@@ -1,4 +1,4 @@
-# An RPN on the 48 base classes. Testing it writes its boxes on the training images.
+# An RPN on the 48 base classes. Testing it writes the boxes that edadet.py adds to the training images.
 _base_ = "../../_base_/edadet.py"
 model = dict(
     nms_iou=0.7,
@@ -10,5 +10,7 @@ model = dict(
 train_dataloader = dict(dataset=dict(**_base_.coco_train, classes="base"))
 val_dataloader, val_evaluator = dict(dataset=_base_.coco_val), dict(protocol="proposals")
 test_dataloader = dict(dataset=train_dataloader["dataset"])
-test_evaluator = dict(protocol="proposals", results_file="work_dirs/coco_rpn/boxes.json")
+test_evaluator = dict(
+    protocol="proposals", results_file="work_dirs/coco_rpn/boxes.json", model_boxes=dict(score_thr=0.98)
+)
 train_cfg, optim_wrapper = dict(max_epochs=12), dict(max_grad_norm=10)

@@ -2,4 +2,4 @@
 _base_ = "../coco/rpn.py"
 train_dataloader = dict(dataset=_base_.lvis_train)
 val_dataloader = test_dataloader = dict(dataset=dict(_delete_=True, **_base_.lvis_val))
-test_evaluator = dict(results_file=None)
+test_evaluator = dict(results_file=None, model_boxes=None)
