@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from copy import deepcopy
+from functools import reduce
 from typing import Any
 
 import torch
@@ -9,15 +10,17 @@ from mmcv.cnn import ConvModule
 from torch import Tensor, nn
 from torch.nn import functional
 
-from openvocab.inference.candidates import MAX_CANDIDATES, Candidates
+from openvocab.inference.candidates import MAX_CANDIDATES, Candidates, DenseCandidates
 from openvocab.models.base import FoldedDetector
 from openvocab.models.learned import LearnedPrompts
+from openvocab.models.topk import best_first, best_pairs, take_rows
 from yolo_world.contrast import TextMap
-from yolo_world.head import YOLOWorldHead, cell_anchors, decode_boxes
+from yolo_world.head import YOLOWorldHead, by_anchor, cell_anchors, decode_boxes
 from yolo_world.sparse import branch_at
 
 TRAINING_VOCABULARY = 80  # shorter ones were padded with the blank, so the neck expects it
 _GROUPS, _PROMPTS_COUNTED = 32, 1280
+_LOGITS_AT_ONCE = 3 << 25  # enough for 8 images of 640 pixels and 1,203 prompts
 
 
 def fuse_batch_norms(module: nn.Module) -> None:
@@ -29,10 +32,16 @@ def fuse_batch_norms(module: nn.Module) -> None:
 
 def products(features: Tensor, weights: Tensor) -> Tensor:
     """(B, H, W, K) and (P, K) to (B, H, W, P)."""
-    if torch.jit.is_tracing():
+    if torch.jit.is_tracing() or features.is_cuda:
         return features @ weights.transpose(0, 1)
     # PyTorch's convolutions are up to twice as fast as its matrix products on a CPU.
     return functional.conv2d(features.permute(0, 3, 1, 2), weights[:, :, None, None]).permute(0, 2, 3, 1)
+
+
+def prompt_logits(features: dict[str, Tensor], vocabulary: dict[str, Tensor], prompts: slice | None = None) -> Tensor:
+    """Give (B, H, W, P) for one level's `class_features`, and for all prompts or a slice of them."""
+    weights = (vocabulary[name] if prompts is None else vocabulary[name][prompts] for name in features)
+    return reduce(torch.add, map(products, features.values(), weights))
 
 
 def raised_floor(logits: Tensor, images: Tensor, batch_size: int) -> Tensor:
@@ -70,6 +79,8 @@ class FoldedClassifier(nn.Module):
 
 class FoldedYOLOWorld(FoldedDetector):
     """blank: (1, D) the embedding of the empty prompt."""
+
+    has_dense_path = True
 
     @torch.no_grad()
     def __init__(
@@ -112,20 +123,61 @@ class FoldedYOLOWorld(FoldedDetector):
         features = self.backbone(pixels.permute(0, 3, 1, 2).to(self.dtype))
         return self.neck(features, vocabulary) if hasattr(self.neck, "guides") else self.neck(features)
 
-    def logits(self, level: int, x: Tensor, vocabulary: dict[str, Tensor]) -> Tensor:
-        """(B, H, W, P) for one level's map."""
-        features = functional.pad(self.classifiers[level](x).permute(0, 2, 3, 1), (0, 2), value=1)
-        logits = products(features, vocabulary[f"classifier{level}"])
+    def class_features(self, level: int, x: Tensor) -> dict[str, Tensor]:
+        """Give one level's (B, H, W, K) features, each under the name of the vocabulary's weights for it."""
+        features = {
+            f"classifier{level}": functional.pad(self.classifiers[level](x).permute(0, 2, 3, 1), (0, 2), value=1)
+        }
         if self.head.extensions:
             added = torch.cat([branches[level](x) for branches in self.head.extensions], 1)
-            logits = logits + products(added.permute(0, 2, 3, 1), vocabulary["extension"])
-        return logits
+            features["extension"] = added.permute(0, 2, 3, 1)
+        return features
+
+    def logits(self, level: int, x: Tensor, vocabulary: dict[str, Tensor]) -> Tensor:
+        """(B, H, W, P) for one level's map."""
+        return prompt_logits(self.class_features(level, x), vocabulary)
 
     def forward(self, pixels: Tensor, vocabulary: dict[str, Tensor], score_thr: Tensor) -> Candidates:
         maps = self.maps(pixels, vocabulary)
         levels = [self._candidates(level, x, vocabulary, score_thr.logit()) for level, x in enumerate(maps)]
         columns = [torch.cat(parts) for parts in zip(*levels, strict=True)]
         return Candidates(*columns, *([] if self.head.seg_preds is None else [self.head.proto_pred(maps[0])]))
+
+    def forward_dense(
+        self, pixels: Tensor, vocabulary: dict[str, Tensor], score_thr: Tensor, count: int
+    ) -> DenseCandidates:
+        head, maps = self.head, self.maps(pixels, vocabulary)
+        logits, places, labels = self._best_pairs(maps, vocabulary, count)
+        scores = logits.sigmoid() * (logits > score_thr.logit())
+        order = best_first(scores, places * len(vocabulary["classifier0"]) + labels)
+        scores, places, labels = (each.gather(1, order) for each in (scores, places, labels))
+
+        anchors = torch.cat([cell_anchors(x, stride) for x, stride in zip(maps, head.featmap_strides, strict=True)])
+        bins = by_anchor(head.reg_preds, maps).unflatten(2, (4, head.reg_max))
+        boxes = take_rows(decode_boxes(bins, anchors), places)
+        if head.seg_preds is None:
+            return DenseCandidates(labels, scores, boxes)
+        coefficients = take_rows(by_anchor(head.seg_preds, maps), places)
+        return DenseCandidates(labels, scores, boxes, coefficients, head.proto_pred(maps[0]))
+
+    def _best_pairs(
+        self, maps: Sequence[Tensor], vocabulary: dict[str, Tensor], count: int
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Give `best_pairs` of all levels' logits, in float32. A long vocabulary is taken in parts, to bound memory."""
+        levels = [self.class_features(level, x) for level, x in enumerate(maps)]
+        step = max(1, _LOGITS_AT_ONCE // sum(int(x.numel() // x.shape[1]) for x in maps))
+        parts = []
+        for start in range(0, len(vocabulary["classifier0"]), step):
+            some = slice(start, start + step)
+            logits, places, labels = best_pairs(
+                torch.cat([prompt_logits(each, vocabulary, some).flatten(1, 2) for each in levels], 1), count
+            )
+            parts.append((logits.float(), places, labels + start))
+        if len(parts) == 1:
+            return parts[0]
+        logits, places, labels = (torch.cat(column, 1) for column in zip(*parts, strict=True))
+        logits, chosen = logits.topk(min(count, int(logits.shape[1])))
+        return logits, places.gather(1, chosen), labels.gather(1, chosen)
 
     def _candidates(self, level: int, x: Tensor, vocabulary: dict[str, Tensor], floor: Tensor) -> list[Tensor]:
         """Logits are compared, and not sigmoids. The other branches run only where some prompt passes."""

@@ -12,10 +12,8 @@ def branch_at(branch: Any, x: Tensor, chosen: Tensor) -> Tensor:
 
     x: (B, C, H, W). chosen: (B, H, W) bool. Gives (N, channels) for the chosen cells in row order.
     """
-    if x.is_cuda:  # there, waiting for the number of cells costs more than the convolutions
-        return branch(x).permute(0, 2, 3, 1)[chosen]
     # In a grid with a border, a cell's neighbours are at fixed distances in the flat list of cells.
-    steps = torch.arange(-1, 2)
+    steps = torch.arange(-1, 2, device=x.device)
     around = (steps[:, None] * (x.shape[3] + 2) + steps).flatten()
     marks = chosen[:, None].float()
     needed, wanted = (

@@ -20,6 +20,7 @@ def add_commands(commands: Any) -> None:
     add_size(parser)
     parser.add_argument("--square", action="store_true", help="pad to the full square, as evaluation does")
     add_hardware(parser, "auto")
+    parser.add_argument("--cuda-graphs", action="store_true", help="replay CUDA graphs on a GPU (experimental)")
 
     parser = command(commands, label)
     captions = "COCO captions, a TSV or JSON Lines of file and caption, or WebDataset shards (a .tar or their folder)"

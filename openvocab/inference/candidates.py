@@ -3,6 +3,9 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import cv2
+import numpy as np
+
 MAX_CANDIDATES = 30_000  # an image's best, which go to NMS
 _SAMPLING_STEP = 31
 
@@ -66,6 +69,16 @@ def select(candidates: Candidates, suppress: Suppress, iou: float, limit: int) -
         if len(kept) >= limit or count >= min(len(candidates.scores), MAX_CANDIDATES):
             return best.take(kept[:limit])
         count *= 3
+
+
+def suppress_on_host(boxes: np.ndarray, scores: np.ndarray, labels: np.ndarray, iou: float) -> np.ndarray:
+    """Per-class NMS by OpenCV, as the `suppress` of `select`."""
+    sizes = np.concatenate([boxes[:, :2], boxes[:, 2:] - boxes[:, :2]], 1, dtype=np.float64)
+    kept = []
+    order = labels.argsort(stable=True)
+    for rows in np.split(order, np.flatnonzero(np.diff(labels[order])) + 1):
+        kept.append(rows if len(rows) == 1 else rows[cv2.dnn.NMSBoxes(sizes[rows], scores[rows], 0, iou)])
+    return np.sort(np.concatenate(kept))
 
 
 def _best(candidates: Candidates, count: int) -> Candidates:

@@ -50,10 +50,11 @@ class Detector:
         precision: str = "auto",
         engine: str = "auto",
         convert: bool = True,
+        cuda_graphs: bool = False,
     ) -> None:
         self.model, self.device = model, device
         vocabulary, learned = choose_vocabulary(prompts, prompts_file, caption)
-        opened = open_engine(model, device, precision, engine, convert)
+        opened = open_engine(model, device, precision, engine, convert, cuda_graphs)
         self.predictor = Predictor(opened, score_thr, max_detections, size, square)
         self.predictor.learned |= learned.for_model(opened.info) if learned else {}
         self.predictor.set_vocabulary(vocabulary or default_vocabulary(opened.info.classes, opened.info.prompts))

@@ -1,14 +1,17 @@
 """What runs a folded detector."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import cv2
 import numpy as np
 
 from openvocab.errors import UserError
-from openvocab.inference.candidates import Array, Candidates
+from openvocab.inference.candidates import Array, Candidates, select, suppress_on_host
 from openvocab.inference.info import ModelInfo
+from openvocab.inference.masks import MaskInputs, decode_masks
+
+if TYPE_CHECKING:
+    from supervision import CompactMask
 
 NO_CLASS_MAP = "Class maps need an EdaDet with dense alignment, such as edadet-zero, and not an export of it."
 
@@ -31,18 +34,39 @@ class Engine:
         """pixels: (B, H, W, 3) uint8 BGR."""
         raise NotImplementedError
 
+    def detect(
+        self, pixels: np.ndarray, vocabulary: Any, classes: Array, score_thr: float, limit: int
+    ) -> list[Candidates]:
+        """Give each image's detections after NMS, best first. Only the parts of masks stay the backend's arrays.
+
+        pixels, vocabulary, score_thr: as for `run`.
+        classes: (P,) each prompt's class, which becomes the label, or -1 to ignore the prompt.
+        limit: the most detections for an image.
+        """
+        candidates = self.run(pixels, vocabulary, score_thr)
+        candidates = candidates._replace(labels=classes[candidates.labels])
+        detections = []
+        for image in range(len(pixels)):
+            own = candidates.take((candidates.images == image) & (candidates.labels >= 0))
+            best = select(own, self.suppress, self.info.settings.nms_iou, limit)
+            images, labels, scores, boxes = map(self.to_numpy, best[:4])
+            detections.append(Candidates(images, labels, scores, boxes, best.coefficients, best.prototypes))
+        return detections
+
+    def decode_masks(self, images: Sequence[MaskInputs]) -> list["CompactMask"]:
+        """Give the masks of each image of a batch."""
+        return [
+            decode_masks(self.to_numpy(coefficients), self.to_numpy(prototypes), boxes, letterbox)
+            for coefficients, prototypes, boxes, letterbox in images
+        ]
+
     def class_map(self, pixels: np.ndarray, vocabulary: Any) -> np.ndarray:
         """See `FoldedDetector.class_map`."""
         raise UserError(NO_CLASS_MAP)
 
     def suppress(self, boxes: Array, scores: Array, labels: Array, iou: float) -> Array:
         """See `select`."""
-        sizes = np.concatenate([boxes[:, :2], boxes[:, 2:] - boxes[:, :2]], 1, dtype=np.float64)
-        kept = []
-        order = labels.argsort(stable=True)
-        for rows in np.split(order, np.flatnonzero(np.diff(labels[order])) + 1):
-            kept.append(rows if len(rows) == 1 else rows[cv2.dnn.NMSBoxes(sizes[rows], scores[rows], 0, iou)])
-        return np.sort(np.concatenate(kept))
+        return suppress_on_host(boxes, scores, labels, iou)
 
     def from_numpy(self, array: np.ndarray) -> Array:
         return array

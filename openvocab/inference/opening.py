@@ -12,7 +12,7 @@ from openvocab.errors import UserError
 from openvocab.files import PathLike, cache_path, digest, file_stamp
 from openvocab.inference.engine import Engine
 from openvocab.inference.graph_engine import GraphEngine
-from openvocab.inference.runtimes import OnnxGraph, OpenVinoGraph, has_native_bf16
+from openvocab.inference.runtimes import OnnxGraph, OpenVinoGraph, UnusableDevice, has_native_bf16
 from openvocab.plugins import named_model, plugins
 
 if TYPE_CHECKING:
@@ -29,7 +29,9 @@ def export_file(model: PathLike) -> Path | None:
     return path if path.suffix.lower() in (".onnx", ".xml") and path.is_file() else None
 
 
-def open_torch_engine(model: PathLike, device: str | None = None, precision: str = "fp32") -> "TorchEngine":
+def open_torch_engine(
+    model: PathLike, device: str | None = None, precision: str = "fp32", cuda_graphs: bool = False
+) -> "TorchEngine":
     named_model(model)  # a wrong name is refused before the slow imports
     from openvocab.hardware import choose_device
     from openvocab.inference.torch_engine import TorchEngine, describe
@@ -37,18 +39,28 @@ def open_torch_engine(model: PathLike, device: str | None = None, precision: str
 
     saved = load_model(model)
     detector = saved.build().to(choose_device(device))
-    return TorchEngine(detector, precision, describe(detector, saved.classes, saved.prompts))
+    return TorchEngine(detector, precision, describe(detector, saved.classes, saved.prompts), cuda_graphs)
 
 
 def open_engine(
-    model: PathLike, device: str | None = None, precision: str = "auto", engine: str = "auto", convert: bool = True
+    model: PathLike,
+    device: str | None = None,
+    precision: str = "auto",
+    engine: str = "auto",
+    convert: bool = True,
+    cuda_graphs: bool = False,
 ) -> Engine:
     """engine: "auto" is PyTorch on a GPU, and on a CPU the fastest that is installed.
     convert: whether "auto" may spend some seconds on converting a model that is not yet in the cache.
+    cuda_graphs: see `TorchEngine`.
     """
     if precision not in ("auto", "fp32", "fp16", "bf16") or engine not in ("auto", "torch", *_RUNTIMES):
         raise UserError(f"There is no precision {precision!r} or no engine {engine!r}. See `openvocab predict --help`.")
     device = None if device is None else str(device)
+    if cuda_graphs:
+        if engine in _RUNTIMES or export_file(model):
+            raise UserError("CUDA graphs need PyTorch, and not an export or another engine. Leave out --cuda-graphs.")
+        return open_torch_engine(model, device, precision, cuda_graphs)
     if engine != "torch" and (path := export_file(model)):
         needs_openvino = path.suffix.lower() == ".xml" or (engine == "auto" and precision in ("fp16", "bf16"))
         runtime = OpenVinoGraph if needs_openvino else _RUNTIMES.get(engine, OnnxGraph)
@@ -83,6 +95,8 @@ def _open_converted(model: PathLike, runtime: str, device: str | None, precision
 
     try:
         return opened()
+    except UnusableDevice:
+        raise
     except UserError:  # missing or damaged
         if not convert:
             return None

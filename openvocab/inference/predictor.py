@@ -7,11 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from openvocab.errors import UserError, some_of
-from openvocab.inference.candidates import Candidates, select
 from openvocab.inference.engine import Engine
 from openvocab.inference.info import check_size
 from openvocab.inference.letterbox import Letterbox
-from openvocab.inference.masks import decode_masks
+from openvocab.inference.masks import MaskInputs
 from openvocab.text.vocabulary import Vocabulary
 
 
@@ -101,22 +100,24 @@ class Predictor:
         """Only inputs of one shape share a batch, so that no result depends on the others."""
         for _, alike in groupby(inputs, lambda each: each.letterbox.canvas):
             while batch := list(islice(alike, self.engine.batch_size)):
-                candidates = self.engine.run(np.stack([each.pixels for each in batch]), self._folded, self.score_thr)
-                candidates = candidates._replace(labels=self._labels[candidates.labels])
-                for index, each in enumerate(batch):
-                    yield self._finish(candidates, index, each.letterbox)
+                yield from self._detect_batch(batch)
 
     def class_map(self, prepared: Prepared) -> np.ndarray:
         """(H, W) the class of each of the image's pixels, or -1 for none."""
         prompts = self.engine.class_map(prepared.pixels[None], self._folded)[0]
         return prepared.letterbox.map_to_original(np.append(self.engine.to_numpy(self._labels), -1)[prompts])
 
-    def _finish(self, candidates: Candidates, index: int, letterbox: Letterbox) -> Found:
-        engine, info = self.engine, self.engine.info
-        candidates = candidates.take((candidates.images == index) & (candidates.labels >= 0))
-        best = select(candidates, engine.suppress, info.settings.nms_iou, self.max_detections)
-        boxes, masks = letterbox.to_original(engine.to_numpy(best.boxes)), None
-        if info.masks:
-            parts = engine.to_numpy(best.coefficients), engine.to_numpy(best.prototypes[index])
-            masks = decode_masks(*parts, boxes, letterbox)
-        return Found(boxes, engine.to_numpy(best.scores), engine.to_numpy(best.labels), masks)
+    def _detect_batch(self, batch: Sequence[Prepared]) -> list[Found]:
+        pixels = np.stack([each.pixels for each in batch])
+        detections = self.engine.detect(pixels, self._folded, self._labels, self.score_thr, self.max_detections)
+        found = [
+            Found(each.letterbox.to_original(best.boxes), best.scores, best.labels)
+            for each, best in zip(batch, detections, strict=True)
+        ]
+        if not self.engine.info.masks:
+            return found
+        inputs = [
+            MaskInputs(best.coefficients, best.prototypes[image], found[image].boxes, batch[image].letterbox)
+            for image, best in enumerate(detections)
+        ]
+        return [each._replace(masks=masks) for each, masks in zip(found, self.engine.decode_masks(inputs), strict=True)]

@@ -1,6 +1,10 @@
 """ONNX Runtime and OpenVINO behind one call: named arrays in, and named arrays out."""
 
+import logging
+import re
+import sys
 from collections.abc import Mapping
+from contextlib import nullcontext, redirect_stdout
 from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
@@ -11,9 +15,16 @@ from openvocab.errors import UserError
 from openvocab.extras import import_quietly
 from openvocab.threads import core_count
 
+logger = logging.getLogger(__name__)
+
 METADATA_KEY = "openvocab"
+_CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 _SHAPES_KEPT = 8
 _LARGE = 8 << 20  # bytes of vocabulary: about 2,000 prompts
+
+
+class UnusableDevice(UserError):
+    """The backend can't run on the device that was asked for, whatever the model."""
 
 
 def _damaged(path: Path) -> UserError:
@@ -21,23 +32,36 @@ def _damaged(path: Path) -> UserError:
 
 
 class OnnxGraph:
+    """device: a GPU that is named is used, or refused. Without a name, a GPU is used if it works."""
+
     def __init__(self, path: Path, precision: str = "fp32", device: str | None = None) -> None:
         runtime = import_quietly("onnxruntime")
         if precision not in ("auto", "fp32"):
             raise UserError(f"ONNX Runtime runs an export as it was written, and not in {precision}. Use fp32.")
-        providers: list[Any] = ["CPUExecutionProvider"]
-        if "CUDAExecutionProvider" in runtime.get_available_providers() and device != "cpu":
-            providers.insert(0, ("CUDAExecutionProvider", {"device_id": (device or "").partition(":")[2] or 0}))
+        if not re.fullmatch(r"cpu|cuda(:\d+)?", device or "cpu"):
+            raise UnusableDevice(f"ONNX Runtime can't use {device}. Use cpu, cuda or cuda:N.")
+        providers: list[Any] = [_CPU]
+        if _CUDA in runtime.get_available_providers() and device != "cpu":
+            providers.insert(0, (_CUDA, {"device_id": (device or "").partition(":")[2] or 0}))
         elif device not in (None, "cpu"):
-            raise UserError(f"This ONNX Runtime can't use {device}. Install onnxruntime-gpu in its place.")
+            raise UnusableDevice(f"This ONNX Runtime can't use {device}. Install onnxruntime-gpu in its place.")
         options = runtime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = core_count(), 3
         options.add_session_config_entry("session.force_spinning_stop", "1")  # between runs, decoding needs the cores
         try:
-            self.session = runtime.InferenceSession(path, options, providers)
+            # It prints why a GPU failed, and standard output is for detections.
+            with redirect_stdout(sys.stderr) if len(providers) > 1 else nullcontext():
+                self.session = runtime.InferenceSession(path, options, providers)
             self.metadata: str = self.session.get_modelmeta().custom_metadata_map[METADATA_KEY]
         except Exception as error:  # its errors have no common base
             raise _damaged(path) from error
+        self.session.disable_fallback()  # or a run that fails on the GPU would move the session to the CPU
+        if len(providers) > 1 and _CUDA not in self.session.get_providers():
+            problem = f"ONNX Runtime could not start on {device or 'the GPU'}"
+            advice = "Check that the GPU exists and that onnxruntime-gpu finds its versions of CUDA and cuDNN"
+            if device:
+                raise UnusableDevice(f"{problem}. {advice}, or use --device cpu.")
+            logger.warning("%s, and runs on the CPU. %s.", problem, advice)
 
     def __call__(self, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         outputs = self.session.run(None, {each.name: inputs[each.name] for each in self.session.get_inputs()})
@@ -58,7 +82,7 @@ class OpenVinoGraph:
 
     def __init__(self, path: Path, precision: str = "fp32", device: str | None = None) -> None:
         if device not in (None, "cpu"):
-            raise UserError(
+            raise UnusableDevice(
                 f"OpenVINO runs on the CPU here, and not on {device}. Use an ONNX export or the model file."
             )
         try:

@@ -1,19 +1,27 @@
 """The folded detector in PyTorch, on a CPU or a GPU."""
 
 from collections.abc import Sequence
-from typing import Any
+from contextlib import AbstractContextManager, nullcontext
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
-import torchvision
 from torch import Tensor
 
+from openvocab.errors import UserError
 from openvocab.hardware import choose_dtype
-from openvocab.inference.candidates import Candidates
+from openvocab.inference.candidates import Candidates, suppress_on_host
+from openvocab.inference.device_detection import DeviceDetection
+from openvocab.inference.device_masks import decode_masks_on_device
 from openvocab.inference.engine import Engine
 from openvocab.inference.info import ModelInfo
+from openvocab.inference.masks import MaskInputs
 from openvocab.models.base import OpenVocabularyDetector
 from openvocab.text.encoders import weights_digest
+from openvocab.transfer import upload
+
+if TYPE_CHECKING:
+    from supervision import CompactMask
 
 
 def _is_shared(name: str) -> bool:
@@ -36,12 +44,30 @@ def describe(model: OpenVocabularyDetector, classes: Sequence[str] = (), prompts
 
 
 class TorchEngine(Engine):
-    """Runs a folded copy of `model`, on the device that `model` is on."""
+    """Runs a folded copy of `model`, on the device that `model` is on.
 
-    def __init__(self, model: OpenVocabularyDetector, precision: str = "fp32", info: ModelInfo | None = None) -> None:
-        self.device = model.learned.zeros.device
+    cuda_graphs: whether a GPU replays the network and NMS as a CUDA graph for each shape of a batch.
+    """
+
+    def __init__(
+        self,
+        model: OpenVocabularyDetector,
+        precision: str = "fp32",
+        info: ModelInfo | None = None,
+        cuda_graphs: bool = False,
+    ) -> None:
+        self.device, self.cuda_graphs = model.device, cuda_graphs
         self.info, self.text_encoder = info or describe(model), model.text_encoder
         self.network = model.folded()
+        if cuda_graphs and self.device.type != "cuda":
+            raise UserError(
+                f"CUDA graphs need an NVIDIA GPU, and the device is {self.device}. Leave out --cuda-graphs."
+            )
+        if cuda_graphs and not self.network.has_dense_path:
+            raise UserError(
+                f"CUDA graphs need a dense path (`forward_dense`), which this {type(model).__name__} lacks. "
+                "Leave out --cuda-graphs."
+            )
         self.batch_size = 8 if self.device.type == "cuda" else 1
         self.set_precision(precision)
 
@@ -49,6 +75,10 @@ class TorchEngine(Engine):
         # In inference fp16 is as fast as bf16, and has three more bits.
         precision = "fp16" if self.device.type == "cuda" and precision == "auto" else precision
         self.network.set_precision(choose_dtype(precision, self.device))
+        self._on_device = None
+        if self.device.type != "cpu":  # made anew, since earlier graphs would read the earlier weights
+            iou = self.info.settings.nms_iou
+            self._on_device = DeviceDetection(self.network, self.device, iou, self.cuda_graphs)
 
     def encode(self, prompts: Sequence[str]) -> np.ndarray:
         return self.text_encoder.embed(prompts)
@@ -62,19 +92,34 @@ class TorchEngine(Engine):
         return self.network(self.from_numpy(pixels), vocabulary, torch.tensor(float(score_thr)))
 
     @torch.inference_mode()
+    def detect(
+        self, pixels: np.ndarray, vocabulary: Any, classes: Tensor, score_thr: float, limit: int
+    ) -> list[Candidates]:
+        if self._on_device is None:
+            return super().detect(pixels, vocabulary, classes, score_thr, limit)
+        with self._as_current_device():
+            return self._on_device(self.from_numpy(pixels), vocabulary, classes, score_thr, limit)
+
+    @torch.inference_mode()
+    def decode_masks(self, images: Sequence[MaskInputs]) -> list["CompactMask"]:
+        if self._on_device is None:
+            return super().decode_masks(images)
+        with self._as_current_device():
+            return decode_masks_on_device(images)
+
+    def _as_current_device(self) -> AbstractContextManager[object]:
+        """The event that marks the end of a copy is recorded on the current GPU."""
+        return torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext()
+
+    @torch.inference_mode()
     def class_map(self, pixels: np.ndarray, vocabulary: Any) -> np.ndarray:
         return self.to_numpy(self.network.class_map(self.from_numpy(pixels), vocabulary))
 
     def suppress(self, boxes: Tensor, scores: Tensor, labels: Tensor, iou: float) -> Tensor:
-        if self.device.type == "cpu":
-            return torch.from_numpy(super().suppress(boxes.numpy(), scores.numpy(), labels.numpy(), iou))
-        # Classes are kept apart by shifting their boxes, which float32 would round.
-        ranks = torch.arange(len(scores), 0, -1, device=self.device, dtype=torch.float64)
-        return torchvision.ops.batched_nms(boxes.double() - boxes.min(), ranks, labels, iou)
+        return torch.from_numpy(suppress_on_host(boxes.numpy(), scores.numpy(), labels.numpy(), iou))
 
     def from_numpy(self, array: np.ndarray) -> Tensor:
-        tensor = torch.from_numpy(array)
-        return tensor.pin_memory().to(self.device, non_blocking=True) if self.device.type == "cuda" else tensor
+        return upload(torch.from_numpy(array), self.device)
 
     def to_numpy(self, array: Tensor) -> np.ndarray:
         return (array.float() if array.is_floating_point() else array).cpu().numpy()
