@@ -16,13 +16,13 @@ print(next(line for line in open("/proc/self/status") if line.startswith("VmHWM"
 """
 
 
-def median_times(rivals, rounds=15, warm_up=3):
-    """Seconds for a call of each function in a dict."""
+def median_times(rivals, rounds=15, warm_up=3, pause=0.03):
+    """Seconds for a call of each function in a dict. pause: seconds for the last rival's threads to stop spinning."""
     times = {name: [] for name in rivals}
     for index in range(warm_up + rounds):
         for name, call in rivals.items():
             torch.set_num_threads(core_count())  # Ultralytics lowers it for the whole process
-            time.sleep(0.03)  # the last rival's threads stop spinning
+            time.sleep(pause)
             started = time.perf_counter()
             call()
             if torch.cuda.is_available():

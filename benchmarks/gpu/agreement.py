@@ -60,7 +60,10 @@ def _compare_training(setup, name, model, variants):
     """variants: the changes to the config for each run on the device."""
     expected_losses, expected_update = _train(setup, model, "cpu", {})
     for changes in variants:
-        losses, update = _train(setup, model, setup.device, changes)
+        with torch.backends.mkldnn.flags(
+            enabled=False, allow_tf32=None
+        ):  # a rehearsal too gets other kernels' rounding
+            losses, update = _train(setup, model, setup.device, changes)
         loss_error = np.abs(losses / expected_losses - 1).max()
         update_error = (update - expected_update).norm() / expected_update.norm()
         print(f"{name}, {changes}: losses differ from the CPU's by {loss_error:.1e}, updates by {update_error:.1e}.")

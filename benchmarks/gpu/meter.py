@@ -2,6 +2,7 @@
 
 import time
 
+import numpy as np
 import torch
 from mmengine.hooks import Hook
 from mmengine.registry import HOOKS
@@ -22,10 +23,10 @@ class RateMeter(Hook):
         self._steps, self._started, self._peak_bytes = -warm_up, None, 0
 
     def after_train_iter(self, runner, batch_idx, data_batch=None, outputs=None):
-        self.count_step(runner.message_hub.log_scalars.get("train/data_wait"))
+        self.count_step(runner.message_hub.log_scalars)
 
-    def count_step(self, data_wait=None):
-        """data_wait: the logged history of the share of a step that was spent waiting for data, if there is one."""
+    def count_step(self, logged=None):
+        """logged: MMEngine's histories by name. Only our loop logs how long it waits for data."""
         self._steps += 1
         if self._steps == 0:
             torch.cuda.empty_cache()  # cuDNN's search for algorithms leaves large blocks behind
@@ -36,7 +37,10 @@ class RateMeter(Hook):
         self._peak_bytes = max(self._peak_bytes, torch.cuda.memory_reserved())
         if time.perf_counter() - self._started > self.seconds:
             rate = self._steps * self.batch_size / (_time_when_idle() - self._started)
-            waited = None if data_wait is None else float(data_wait.mean(self._steps))
+            waited = None
+            if logged and "train/data_wait" in logged:
+                shares, rates = (logged[f"train/{name}"].data[0][-self._steps :] for name in ("data_wait", "images/s"))
+                waited = float(np.average(shares, weights=1 / rates))  # by each step's duration
             write_json(self.path, {"images/s": rate, "data_wait": waited, "GB": self._peak_bytes / 1e9})
             raise SystemExit(0)
 

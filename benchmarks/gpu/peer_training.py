@@ -57,7 +57,7 @@ def train_deformable_detr(setup, dataset, meter, input_size, workers):
     data = {"data_root": str(dataset.image_root), "ann_file": str(dataset.table.source), "data_prefix": {"img": ""}}
     data |= {"metainfo": {"classes": dataset.table.names}, "pipeline": pipeline}
     loader = {"batch_size": meter.batch_size, "num_workers": workers, "dataset": data}
-    changes = {"work_dir": str(setup.folder / "mmdet"), "log_level": "WARNING", "env_cfg.cudnn_benchmark": True}
+    changes = {"work_dir": str(setup.folder / "mmdet"), "log_level": "ERROR", "env_cfg.cudnn_benchmark": True}
     changes |= {"model.backbone.init_cfg": None, "default_hooks.checkpoint": None, "train_dataloader": loader}
     config.merge_from_dict(changes | dict.fromkeys(["val_dataloader", "val_evaluator", "val_cfg"]))
     runner = Runner.from_cfg(config)

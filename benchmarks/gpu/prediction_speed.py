@@ -11,7 +11,7 @@ _TARGETS = {80: 3, 1203: 4}  # by the number of prompts
 
 def time_prediction(setup):
     image, model = rivals.scene(), setup.folder / "s.safetensors"
-    rounds, warm_up = (1, 0) if setup.small else (100, 10)
+    rounds, warm_up = (1, 0) if setup.small else (500, 20)
     options = {"device": setup.device, "precision": setup.precision, "engine": "torch"}
     for count, target in _TARGETS.items():
         text = {"type": "HashTextEncoder", "dim": 512}
@@ -27,6 +27,6 @@ def time_prediction(setup):
 
         calls = ours | {"Ultralytics": peer_boxes}
         print(f"Boxes with {count} prompts:", {name: len(call()) for name, call in calls.items()})
-        times = median_times(calls, rounds, warm_up)
+        times = median_times(calls, rounds, warm_up, pause=0)  # an idle GPU lowers its clock
         for name in ours:
             report(f"A frame with {count} prompts, {name}", times[name], times["Ultralytics"], target)
