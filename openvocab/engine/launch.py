@@ -4,6 +4,7 @@ import os
 import subprocess
 from datetime import timedelta
 from functools import cache
+from typing import cast
 
 import torch
 from torch import distributed
@@ -103,7 +104,7 @@ def long_wait_group() -> distributed.ProcessGroup | None:
 
 @cache
 def _long_wait_group_of(world: distributed.ProcessGroup) -> distributed.ProcessGroup:
-    return distributed.new_group(backend="gloo", timeout=_LONGEST_WORK)
+    return cast(distributed.ProcessGroup, distributed.new_group(backend="gloo", timeout=_LONGEST_WORK))
 
 
 def wait_for_ranks() -> None:
