@@ -14,7 +14,7 @@ _LEAST_LOG = -60.0  # far smaller scores would be denormal, which some processor
 
 
 class Classes(NamedTuple):
-    """P for each of B pictures, or for all if B is 1. The logit of a unit feature f is `weight` · f + `bias`.
+    """P for each of B images, or for all if B is 1. The logit of a unit feature f is `weight` · f + `bias`.
 
     weight: (B, P, D). bias: (B, P). extension: (B, P, E) weights on the features of added heads.
     """

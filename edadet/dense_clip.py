@@ -16,7 +16,7 @@ from openvocab.text.towers import load_clip
 
 
 class ClipFeatures(NamedTuple):
-    """Unit vectors. dense: (B, D, h, w) of patches that attended only to themselves. whole: (B, D) of the picture."""
+    """Unit vectors. dense: (B, D, h, w) of patches that attended only to themselves. whole: (B, D) of the image."""
 
     dense: Tensor
     whole: Tensor

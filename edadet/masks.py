@@ -1,4 +1,4 @@
-"""A class-agnostic mask for each proposal: a sum of the picture's prototypes, weighted by the proposal's query."""
+"""A class-agnostic mask for each proposal: a sum of the image's prototypes, weighted by the proposal's query."""
 
 from collections.abc import Sequence
 

@@ -63,7 +63,7 @@ class HungarianMatcher:
         targets: (B, M, 4), and valid: (B, M) whether each is a box. Padding comes last.
         """
         on_host = _download(self.costs(objectness, boxes, targets), objectness, boxes, targets, valid.sum(1))
-        matched = [self._match_image(*image, list(layer_sizes)) for image in zip(*on_host, strict=True)]
+        matched = [self._match_image(list(layer_sizes), *image) for image in zip(*on_host, strict=True)]
         return upload(torch.stack(matched), boxes.device)
 
     def costs(self, objectness: Tensor, boxes: Tensor, targets: Tensor) -> Tensor:
@@ -78,7 +78,7 @@ class HungarianMatcher:
         return costs.nan_to_num(0, 0, 0)  # a step that has overflowed must reach the optimizer, which skips it
 
     def _match_image(
-        self, costs: Tensor, objectness: Tensor, boxes: Tensor, targets: Tensor, count: Tensor, layer_sizes: list[int]
+        self, layer_sizes: list[int], costs: Tensor, objectness: Tensor, boxes: Tensor, targets: Tensor, count: Tensor
     ) -> Tensor:
         rows, queries = torch.arange(int(count)), layer_sizes[-1]
         costs = costs[: len(rows)]

@@ -1,4 +1,4 @@
-"""Remembering what a frozen network saw in each picture, so that learning prompts runs it once for each."""
+"""Remembering what a frozen network saw in each image, so that learning prompts runs it once for each."""
 
 import hashlib
 from collections.abc import Callable

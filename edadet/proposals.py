@@ -29,9 +29,9 @@ _MEAN, _DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
 class Proposals(NamedTuple):
-    """Q for each of B pictures.
+    """Q for each of B images.
 
-    objectness: (B, Q) logits. boxes: (B, Q, 4) centre and size, as fractions of the picture.
+    objectness: (B, Q) logits. boxes: (B, Q, 4) centre and size, as fractions of the image.
     auxiliary: what else the loss needs, such as the objectness and boxes of the earlier layers.
     queries: (B, Q, C) the last decoder layer's output.
     stages: the backbone's maps conv2_x to conv5_x.
@@ -46,7 +46,7 @@ class Proposals(NamedTuple):
     layer_inputs: list[tuple[Tensor, dict[str, Any]]]
 
     def corners(self) -> Tensor:
-        """(B, Q, 4) xyxy, as fractions of the picture and within it."""
+        """(B, Q, 4) xyxy, as fractions of the image and within it."""
         return corners(self.boxes).clamp(0, 1)
 
     def pixel_boxes(self, images: Tensor) -> Tensor:
@@ -98,7 +98,7 @@ class DetrProposer(Proposer):
     def forward(self, images: Tensor) -> Proposals:
         detr, stages, calls = self.detr, self.stages(images), []
         maps = [x.contiguous() for x in detr.neck(stages[-self.stages_used :])]
-        # The padding is part of the picture, so nothing is masked.
+        # The padding is part of the image, so nothing is masked.
         whole = [SimpleNamespace(batch_input_shape=images.shape[2:], img_shape=images.shape[2:])]
         with ExitStack() as hooks:
             for layer in detr.decoder.layers:

@@ -19,7 +19,7 @@ _NO_OBJECT = -100.0
 
 @MODELS.register_module()
 class AnchorProposer(Proposer):
-    """queries: the number of proposals that it keeps for a picture."""
+    """queries: the number of proposals that it keeps for an image."""
 
     exportable = False
     has_fixed_shapes = False

@@ -1,6 +1,7 @@
 """EdaDet on a stand-in GPU: the CPU's results, and few waits."""
 
 from copy import deepcopy
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -70,7 +71,6 @@ def test_a_training_step_gives_the_cpu_s_gradient_and_waits_only_for_the_matchin
             moved = model.to_device(batch())
             losses = step(model, moved if most is None else moved.fixed_shapes())
         losses, found = {key: loss.cpu() for key, loss in losses.items()}, gradient(model)
-    print("WAITS", name, len(waits))
     assert most is None or len(waits) == most, waits
     torch.testing.assert_close(losses, expected, rtol=1e-3, atol=1e-4)
     assert (found - gradient(on_host)).norm() < 1e-2 * found.norm()
@@ -85,6 +85,26 @@ def test_the_losses_are_float32_under_a_gpu_s_autocast(name):
             losses = model(model.to_device(batch()))
         assert all(loss.dtype == torch.float32 and loss.isfinite() for loss in losses.values())
     assert len(waits) == 1, waits
+
+
+@pytest.mark.parametrize("name", ["dense", "prompts"])
+def test_more_padding_changes_no_loss(name):
+    model = built(name)
+    model.prepare_training(PROMPTS, torch.device("cpu"))
+    torch.testing.assert_close(model(batch().pad(24, 16)), model(batch()))
+
+
+def test_a_compiled_mmcv_s_kernel_is_used_on_a_gpu(monkeypatch):
+    from mmcv.ops import multi_scale_deform_attn as mmcv_attention
+
+    proposer, kernel = built("dense").proposer, Mock(side_effect=NotImplementedError)
+    monkeypatch.setattr(mmcv_attention, "IS_CUDA_AVAILABLE", True)
+    monkeypatch.setattr(mmcv_attention.MultiScaleDeformableAttnFunction, "apply", kernel)
+    with Rehearsal("cuda") as gpu, torch.no_grad():
+        with pytest.raises(NotImplementedError):
+            proposer.to(gpu.device)(torch.zeros(1, 3, 64, 128, device=gpu.device))
+        sizes, starts = (each.tolist() for each in kernel.call_args.args[1:3])
+    assert (sizes, starts) == ([[8, 16], [4, 8], [2, 4], [1, 2]], [0, 128, 160, 168])
 
 
 def test_an_overflowed_step_ends_in_a_loss_that_is_not_finite():
