@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from copy import deepcopy
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from torch.nn import functional
 from openvocab.inference.candidates import MAX_CANDIDATES, Candidates, DenseCandidates
 from openvocab.models.base import FoldedDetector
 from openvocab.models.learned import LearnedPrompts
-from openvocab.models.topk import best_first, best_pairs, take_rows
+from openvocab.models.topk import Pairs, best_first, best_pairs, merge_pairs, take_rows
 from yolo_world.contrast import TextMap
 from yolo_world.head import YOLOWorldHead, by_anchor, cell_anchors, decode_boxes
 from yolo_world.sparse import branch_at
@@ -160,24 +160,19 @@ class FoldedYOLOWorld(FoldedDetector):
         coefficients = take_rows(by_anchor(head.seg_preds, maps), places)
         return DenseCandidates(labels, scores, boxes, coefficients, head.proto_pred(maps[0]))
 
-    def _best_pairs(
-        self, maps: Sequence[Tensor], vocabulary: dict[str, Tensor], count: int
-    ) -> tuple[Tensor, Tensor, Tensor]:
+    def _best_pairs(self, maps: Sequence[Tensor], vocabulary: dict[str, Tensor], count: int) -> Pairs:
         """Give `best_pairs` of all levels' logits, in float32. A long vocabulary is taken in parts, to bound memory."""
         levels = [self.class_features(level, x) for level, x in enumerate(maps)]
         step = max(1, _LOGITS_AT_ONCE // sum(int(x.numel() // x.shape[1]) for x in maps))
-        parts = []
-        for start in range(0, len(vocabulary["classifier0"]), step):
+
+        def best_from(start: int) -> Pairs:
             some = slice(start, start + step)
             logits, places, labels = best_pairs(
                 torch.cat([prompt_logits(each, vocabulary, some).flatten(1, 2) for each in levels], 1), count
             )
-            parts.append((logits.float(), places, labels + start))
-        if len(parts) == 1:
-            return parts[0]
-        logits, places, labels = (torch.cat(column, 1) for column in zip(*parts, strict=True))
-        logits, chosen = logits.topk(min(count, int(logits.shape[1])))
-        return logits, places.gather(1, chosen), labels.gather(1, chosen)
+            return logits.float(), places, labels + start
+
+        return reduce(partial(merge_pairs, count=count), map(best_from, range(0, len(vocabulary["classifier0"]), step)))
 
     def _candidates(self, level: int, x: Tensor, vocabulary: dict[str, Tensor], floor: Tensor) -> list[Tensor]:
         """Logits are compared, and not sigmoids. The other branches run only where some prompt passes."""

@@ -3,8 +3,10 @@
 import torch
 from torch import Tensor
 
+Pairs = tuple[Tensor, Tensor, Tensor]  # values, places and prompts, each (B, K)
 
-def best_pairs(values: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
+
+def best_pairs(values: Tensor, count: int) -> Pairs:
     """Find each image's `count` greatest values, in no particular order.
 
     values: (B, A, P) for A places and P prompts.
@@ -18,6 +20,13 @@ def best_pairs(values: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
         return best, places.gather(1, rows), prompts
     best, pairs = values.flatten(1).topk(min(count, place_count * prompt_count), sorted=torch.jit.is_tracing())
     return best, pairs // prompt_count, pairs % prompt_count
+
+
+def merge_pairs(first: Pairs, second: Pairs, count: int) -> Pairs:
+    """Keep each image's `count` best of two results of `best_pairs`."""
+    values, places, prompts = (torch.cat(both, 1) for both in zip(first, second, strict=True))
+    best, chosen = values.topk(min(count, int(values.shape[1])))
+    return best, places.gather(1, chosen), prompts.gather(1, chosen)
 
 
 def best_first(scores: Tensor, ranks: Tensor) -> Tensor:

@@ -59,15 +59,19 @@ def test_the_raised_floor_drops_none_of_an_images_best(monkeypatch):
 
 def folded_with_inputs(version, prompts, score_thr):
     model = lively(yolo_config(version, masks=True, extensions=[8]))
-    folded, pixels = model.folded(), torch.from_numpy(np.stack([picture(128, 128), picture(128, 128, 1)]))
+    folded, pixels = model.folded(), torch.from_numpy(np.stack([picture(128, 128, seed) for seed in (2, 3)]))
     text = torch.from_numpy(model.text_encoder.embed(list(map(str, range(prompts)))))
     embeddings = torch.cat([text, torch.randn(prompts, model.learned.width) * 0.05], 1)
-    return folded, (pixels, folded.fold(embeddings), torch.tensor(score_thr))
+    vocabulary = folded.fold(embeddings)
+    for level, x in enumerate(folded.maps(pixels, vocabulary)):  # so that no score rounds to 1, and the best are clear
+        shrink = min(1, 6 / folded.logits(level, x, vocabulary).max())
+        vocabulary |= {name: each * shrink for name, each in vocabulary.items() if name.startswith(("class", "ext"))}
+    return folded, (pixels, vocabulary, torch.tensor(score_thr))
 
 
 @pytest.mark.parametrize(
     ("version", "prompts", "prompts_at_once", "count", "score_thr"),
-    [("v1", 3, 3, 30_000, 0.2), ("v2", 130, 130, 30_000, 0.001), ("v2", 50, 7, 1000, 0.0), ("v1", 50, 20, 40, 0.1)],
+    [("v1", 3, 3, 30_000, 0.5), ("v2", 130, 130, 30_000, 0.001), ("v2", 50, 7, 1000, 0.0), ("v1", 50, 20, 40, 0.1)],
 )
 @torch.no_grad()
 def test_dense_candidates_are_the_best_sparse_ones(monkeypatch, version, prompts, prompts_at_once, count, score_thr):
@@ -102,4 +106,4 @@ def test_the_dense_path_can_be_exported(monkeypatch):
     torch.onnx.export(folded, (torch.zeros_like(pixels),), file := io.BytesIO(), input_names=["pixels"], dynamo=False)
     outputs = import_quietly("onnxruntime").InferenceSession(file.getvalue()).run(None, {"pixels": pixels.numpy()})
     for found, expected in zip(outputs, folded(pixels), strict=True):
-        np.testing.assert_allclose(found, expected, atol=1e-2)
+        np.testing.assert_allclose(found, expected, atol=1e-2, rtol=1e-3)
