@@ -47,7 +47,8 @@ def edadet_on_two_ranks(setup):
 
 def _learn(setup, base, changes, ranks, cuda_graphs=False):
     """One rank uses NCCL. Two use gloo, since NCCL can't share a GPU."""
-    images, epochs, stop_step = (32, 2, 1) if setup.small else (800, 4, 120)
+    steps_an_epoch, epochs, stop_step = (2, 2, 1) if setup.small else (100, 4, 220)
+    images = steps_an_epoch * read_config(base).train_dataloader.total_batch_size
     classes, work = {name: CLASSES[name] for name in _NAMES}, setup.folder / "work"
     backend = "nccl" if setup.on_gpu and ranks == 1 else "gloo"
     shared = {
