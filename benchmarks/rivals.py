@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from openvocab.data.samples import usable_regions
+from openvocab.data.regions import usable_regions
 from openvocab.engine.jobs import read_config
 from openvocab.extras import import_quietly
 from openvocab.files import class_list

@@ -20,7 +20,7 @@ from edadet.matching import assign
 from edadet.proposals import Proposals
 from openvocab.data.classes import base_and_novel
 from openvocab.data.dataset import open_dataset
-from openvocab.data.samples import usable_regions
+from openvocab.data.regions import usable_regions
 from openvocab.engine.jobs import read_config
 from openvocab.evaluation.metrics import score
 from openvocab.evaluation.protocols import PROTOCOLS

@@ -61,7 +61,7 @@ class FoldedEdaDet(FoldedDetector):
             classes = self.background.append(classes, prompts.text, self.background_text, self.classifier.temperature)
         return {name: value for name, value in classes._asdict().items() if name != "extension" or self.extensions}
 
-    def _forward_dense(self, pixels: Tensor, vocabulary: dict[str, Tensor]) -> tuple[Proposals, Tensor, Tensor]:
+    def _log_maps(self, pixels: Tensor, vocabulary: dict[str, Tensor]) -> tuple[Proposals, Tensor, Tensor]:
         """The proposals, the prompts' log map, and the background classes'."""
         images = pixels.permute(0, 3, 1, 2).float().flip(1).contiguous(memory_format=torch.channels_last) / 255
         proposals = self.proposer(images)
@@ -77,7 +77,7 @@ class FoldedEdaDet(FoldedDetector):
         self, pixels: Tensor, vocabulary: dict[str, Tensor], score_thr: Tensor | None
     ) -> tuple[Proposals, Tensor]:
         """The proposals and their (B, Q, P) scores. score_thr: as in `Classifier.detection_scores`."""
-        proposals, log_map, _ = self._forward_dense(pixels, vocabulary)
+        proposals, log_map, _ = self._log_maps(pixels, vocabulary)
         objectness = proposals.objectness.sigmoid() ** self.objectness_power
         if self.classifier is None:
             return proposals, objectness[..., None] + 0 * log_map
@@ -109,7 +109,7 @@ class FoldedEdaDet(FoldedDetector):
     def class_map(self, pixels: Tensor, vocabulary: dict[str, Tensor]) -> Tensor:
         if not hasattr(self.classifier, "pooling"):
             return super().class_map(pixels, vocabulary)
-        _, prompts, background = self._forward_dense(pixels, vocabulary)
+        _, prompts, background = self._log_maps(pixels, vocabulary)
         size = [side // 4 for side in pixels.shape[1:3]]
         labels = nn.functional.interpolate(torch.cat([prompts, background], 1), size, mode="bilinear").argmax(1)
         return labels.masked_fill(labels >= prompts.shape[1], -1)

@@ -25,7 +25,7 @@ class HostCopy:
         self._copy, self._done = tensor.to("cpu", non_blocking=True), None
         if tensor.device.type != "cpu":
             self._done = torch.Event(tensor.device)
-            self._done.record()
+            self._done.record(torch.accelerator.current_stream(tensor.device))
 
     def read(self) -> Tensor:
         if self._done is not None:

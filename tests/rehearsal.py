@@ -131,6 +131,7 @@ class Rehearsal(TorchDispatchMode):
             "torch.Tensor.pin_memory": lambda tensor: tensor,
             "torch.optim.optimizer._get_fused_kernels_supported_devices": lambda: ["cpu", kind],
             "torch.Event": mock.Mock(),
+            "torch.accelerator.current_stream": mock.Mock(),
             "torch.cuda._lazy_init": lambda: None,
             "torch.cuda.Stream": mock.Mock(),
             "torch.cuda.current_stream": mock.Mock(),

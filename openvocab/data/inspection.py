@@ -10,7 +10,8 @@ from tqdm import tqdm
 from openvocab.data.dataset import RegionTextDataset
 from openvocab.data.images import UnreadableImage, write_image
 from openvocab.data.order import Draw
-from openvocab.data.samples import Augmentation, TrainingSamples, usable_regions
+from openvocab.data.regions import usable_regions
+from openvocab.data.samples import Augmentation, TrainingSamples
 from openvocab.errors import UserError, some_of
 from openvocab.inference.drawing import draw
 from openvocab.inference.predictor import Found

@@ -17,7 +17,7 @@ from openvocab.data.masks import MASK_STRIDE
 from openvocab.data.mosaic import compose
 from openvocab.data.online_vocabulary import OnlineVocabulary
 from openvocab.data.order import WINDOW, Draw, TileOrder
-from openvocab.data.regions import RegionPlacer, Regions, usable_regions  # noqa: F401
+from openvocab.data.regions import RegionPlacer, Regions
 from openvocab.data.table import AnnotationTable
 from openvocab.errors import UserError
 

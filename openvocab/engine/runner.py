@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from openvocab import compat  # noqa: F401
 from openvocab.engine import checkpoints, evaluation_loop, optimizer, train_loop  # noqa: F401
+from openvocab.engine.launch import long_wait_group, wait_for_ranks
 from openvocab.engine.loader import build_datasets
 from openvocab.errors import UserError
 from openvocab.models.base import OpenVocabularyDetector
@@ -81,12 +82,13 @@ class OpenVocabRunner(Runner):
             shared[0] = read() if self.rank == 0 else None
         except UserError as error:
             shared[0] = error
-        broadcast_object_list(shared)
+        broadcast_object_list(shared, group=long_wait_group())
         if isinstance(shared[0], UserError):
             raise shared[0]
         return shared[0]
 
     def wrap_model(self, model_wrapper_cfg: dict[str, Any] | None, model: OpenVocabularyDetector) -> nn.Module:
+        wait_for_ranks()  # building the model may have read annotation tables
         model = model.to(get_device())
         if self._train_loop is None:
             return model

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from openvocab.data.batch import Batch
+from openvocab.engine.launch import long_wait_group
 from openvocab.engine.optimizer import MixedPrecisionOptimWrapper
 from openvocab.models.base import OpenVocabularyDetector
 from openvocab.models.cuda_graphs import GraphedFunction
@@ -98,7 +99,7 @@ class GraphedTrainStep(TrainStep):
     def __init__(self, model: nn.Module, wrapper: MixedPrecisionOptimWrapper, accumulation: int) -> None:
         super().__init__(model, wrapper, accumulation)
         self._graphs = GraphedFunction(self._forward_and_backward, self.detector.device)
-        self._host_group = torch.distributed.new_group(backend="gloo") if self.world_size > 1 else None
+        self._host_group = long_wait_group() if self.world_size > 1 else None
 
     def _add_gradient(self, batch: Batch, is_last: bool) -> dict[str, Tensor]:
         shape = *batch.areas.shape[:2], batch.prompt_ids.shape[1]

@@ -10,11 +10,11 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
-from mmengine.dist import barrier
 from mmengine.registry import LOOPS
 from mmengine.runner import EpochBasedTrainLoop
 
 from openvocab.data.batch import Batch
+from openvocab.engine.launch import wait_for_ranks
 from openvocab.engine.loader import TrainingLoader
 from openvocab.engine.step import GraphedTrainStep, StepResult, TrainStep
 from openvocab.errors import UserError
@@ -151,7 +151,7 @@ class TrainLoop(EpochBasedTrainLoop):
     def _save_and_exit(self) -> None:
         runner, name = self.runner, f"iter_{self._iter}.pth"
         runner.save_checkpoint(runner.work_dir, name, meta={"epoch": self._epoch, "iter": self._iter})
-        barrier()  # a launcher kills the job as soon as one rank has ended
+        wait_for_ranks()  # a launcher kills the job as soon as one rank has ended
         runner.logger.info(f"Stopped by SIGTERM, and saved {name}. Continue with --resume.")
         raise SystemExit(128 + signal.SIGTERM)
 

@@ -1,7 +1,6 @@
 """The folded detector in PyTorch, on a CPU or a GPU."""
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -97,19 +96,13 @@ class TorchEngine(Engine):
     ) -> list[Candidates]:
         if self._on_device is None:
             return super().detect(pixels, vocabulary, classes, score_thr, limit)
-        with self._as_current_device():
-            return self._on_device(self.from_numpy(pixels), vocabulary, classes, score_thr, limit)
+        return self._on_device(self.from_numpy(pixels), vocabulary, classes, score_thr, limit)
 
     @torch.inference_mode()
     def decode_masks(self, images: Sequence[MaskInputs]) -> list["CompactMask"]:
         if self._on_device is None:
             return super().decode_masks(images)
-        with self._as_current_device():
-            return decode_masks_on_device(images)
-
-    def _as_current_device(self) -> AbstractContextManager[object]:
-        """The event that marks the end of a copy is recorded on the current GPU."""
-        return torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext()
+        return decode_masks_on_device(images)
 
     @torch.inference_mode()
     def class_map(self, pixels: np.ndarray, vocabulary: Any) -> np.ndarray:
