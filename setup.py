@@ -33,7 +33,7 @@ setup(
     package_data={
         "openvocab.configs": ["**/*.py"],
         "openvocab.class_lists": ["*.txt"],
-        "openvocab.finetuning": ["*.html"],
+        "openvocab.apis.finetuning": ["*.html"],
     },
     install_requires=[
         "torch>=2.10",

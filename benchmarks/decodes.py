@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from openvocab.data.dataset import RegionTextDataset
-from openvocab.data.samples import Augmentation, TrainingSamples
 from openvocab.data.table import AnnotationTable, Faults
+from openvocab.loading.samples import Augmentation, TrainingSamples
 
 
 class Decodes(NamedTuple):

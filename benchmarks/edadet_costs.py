@@ -14,12 +14,12 @@ from benchmarks.scale import alone, status
 from benchmarks.timing import describe_machine, median_times, report
 from edadet.dense_clip import OpenClipDense
 from edadet.pooling import TopKPooling
-from openvocab.data.batch import collate
 from openvocab.data.dataset import open_dataset
-from openvocab.data.images import read_image
-from openvocab.data.order import Draw
-from openvocab.data.samples import Augmentation, TrainingSamples
 from openvocab.engine.jobs import read_config
+from openvocab.loading.batch import collate
+from openvocab.loading.order import SampleKey
+from openvocab.loading.samples import Augmentation, TrainingSamples
+from openvocab.media.images import read_image
 from openvocab.models.building import build_detector
 from openvocab.text.encoders import ClipTextEncoder
 
@@ -63,7 +63,7 @@ def training_memory():
         write_images(Path(root), 2)
         dataset = open_dataset(write_annotations(Path(root, "a.json"), 2, 100, 866))
         samples = TrainingSamples([dataset], 800, Augmentation(mosaic=False), vocabulary_size=None)
-        batch = collate([samples[Draw(0, 0, at, 9)] for at in range(2)], None)
+        batch = collate([samples[SampleKey(0, 0, at, 9)] for at in range(2)], None)
     count = len(batch.boxes)
     batch = batch._replace(masks=torch.zeros(count, 200, 200, dtype=torch.uint8), has_mask=torch.ones(count) > 0)
     batch = batch.pad()

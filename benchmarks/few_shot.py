@@ -6,11 +6,11 @@ from pathlib import Path
 
 import numpy as np
 
+from openvocab.apis.finetuning.job import finetune
+from openvocab.apis.opening import open_backend
 from openvocab.data.dataset import open_dataset
 from openvocab.evaluation.evaluator import Evaluator
 from openvocab.files import write_json
-from openvocab.finetuning.job import finetune
-from openvocab.inference.opening import open_engine
 
 
 def write_subset(dataset, path):
@@ -41,4 +41,4 @@ if __name__ == "__main__":
             options.model, Path(root, "train.json"), examples.image_root, Path(root, "run"), mode="prompts"
         )
         for name, model in (("Learned prompts", folder / "model.safetensors"), ("Plain names", options.model)):
-            print(name, evaluator.score([evaluator.detect_all(open_engine(model))]).metrics, flush=True)
+            print(name, evaluator.score([evaluator.detect_all(open_backend(model))]).metrics, flush=True)

@@ -13,19 +13,19 @@ import yaml
 
 from benchmarks.rivals import import_ultralytics, write_yolo_split
 from benchmarks.timing import describe_machine, report
+from openvocab.apis.finetuning.job import finetune
+from openvocab.apis.opening import open_backend
 from openvocab.cli import main as openvocab
 from openvocab.data.dataset import open_dataset
+from openvocab.data.results import Results
 from openvocab.evaluation.evaluator import Evaluator
-from openvocab.evaluation.results import Results
 from openvocab.files import read_lines
-from openvocab.finetuning.job import finetune
-from openvocab.inference.opening import open_engine
 from openvocab.threads import core_count
 
 
 def ours(data, folder, epochs):
     finetune("configs/yolo_world/quickstart.py", data, work_dir=folder, epochs=epochs, size=320)
-    engine = open_engine(folder / "model.safetensors", precision="fp32")
+    engine = open_backend(folder / "model.safetensors", precision="fp32")
     return lambda evaluator: evaluator.detect_all(engine)
 
 
@@ -61,7 +61,7 @@ def precisions(data, folder, model):
         ["export", model, "--out", f"{folder}/int8.xml", "--int8", str(data), "--prompts", *evaluator.vocabulary.names]
     )
     for file, precision in ((model, "bf16"), (model, "fp16"), (folder / "int8.xml", "auto")):
-        metrics = evaluator.score([evaluator.detect_all(open_engine(file, precision=precision))]).metrics
+        metrics = evaluator.score([evaluator.detect_all(open_backend(file, precision=precision))]).metrics
         print(f"{Path(file).name} in {precision}: test AP {metrics['AP']:.4f}")
 
 

@@ -14,12 +14,12 @@ from pycocotools.mask import iou
 from torchvision.ops import batched_nms
 
 from benchmarks.timing import describe_machine, median_times, report
+from openvocab.apis.labelling.captions import read_captioned
+from openvocab.apis.labelling.labeller import Example, Labeller
+from openvocab.apis.labelling.teachers import OwlVitTeacher
 from openvocab.data.dataset import open_dataset
-from openvocab.data.images import decode_image
 from openvocab.hardware import choose_device
-from openvocab.labeling.captions import read_captioned
-from openvocab.labeling.labeller import Example, Labeller
-from openvocab.labeling.teachers import OwlVitTeacher
+from openvocab.media.images import decode_image
 
 PEOPLE = dict.fromkeys("man men woman women boy boys girl girls child children people".split(), "person")
 

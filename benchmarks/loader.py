@@ -19,8 +19,8 @@ from benchmarks.decodes import count_decodes
 from benchmarks.rivals import import_ultralytics, write_yolo_split
 from benchmarks.timing import describe_machine, median_times, report
 from openvocab.data.dataset import open_dataset
-from openvocab.data.order import BatchPlan
-from openvocab.data.samples import Augmentation, TrainingSamples
+from openvocab.loading.order import BatchPlan
+from openvocab.loading.samples import Augmentation, TrainingSamples
 
 SAMPLES = 128  # a window, so that every round decodes one
 COCO_IMAGES = 118_287

@@ -11,9 +11,9 @@ from benchmarks import rivals
 from benchmarks.timing import describe_machine, median_times, report
 from openvocab import Detector
 from openvocab.cli import main as openvocab
-from openvocab.data.images import write_image
 from openvocab.extras import import_quietly
 from openvocab.files import write_json
+from openvocab.media.images import write_image
 
 NATIVE_BF16 = torch.cpu._is_avx512_bf16_supported()
 DEFAULT_TARGETS = {80: 2, 1203: 4} if NATIVE_BF16 else {80: 1.5, 1203: 2.5}

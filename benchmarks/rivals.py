@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from openvocab.data.regions import usable_regions
 from openvocab.engine.jobs import read_config
 from openvocab.extras import import_quietly
 from openvocab.files import class_list
 from openvocab.inference.letterbox import Letterbox
+from openvocab.loading.regions import usable_regions
 from openvocab.models.building import build_detector
 from openvocab.models.model_file import SavedModel
 from openvocab.text.vocabulary import prompts_of_synonyms

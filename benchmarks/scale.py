@@ -90,7 +90,7 @@ def annotations(folder):
 
 def detections(path):
     """1,000 an image: a fifth near its objects, and the rest of any class."""
-    from openvocab.evaluation.results import Results
+    from openvocab.data.results import Results
 
     table, random = open_dataset(path).table, np.random.default_rng(0)
     rows = np.repeat(np.arange(len(table), dtype=np.int32), 1000)

@@ -20,13 +20,13 @@ from edadet.matching import assign
 from edadet.proposals import Proposals
 from openvocab.data.classes import base_and_novel
 from openvocab.data.dataset import open_dataset
-from openvocab.data.regions import usable_regions
+from openvocab.data.results import Results
 from openvocab.engine.jobs import read_config
 from openvocab.evaluation.metrics import score
 from openvocab.evaluation.protocols import PROTOCOLS
-from openvocab.evaluation.results import Results
 from openvocab.hardware import choose_dtype
 from openvocab.inference.letterbox import Letterbox
+from openvocab.loading.regions import usable_regions
 from openvocab.models.loading import load_model
 
 ROWS = ["row1_text_classifier", "row2_decoupled", "row3_ensembled", "row411_all_bins", "row412_top49", "row413_top144"]

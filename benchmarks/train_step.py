@@ -10,13 +10,13 @@ from mmengine.optim import build_optim_wrapper
 from benchmarks import rivals
 from benchmarks.generated import write_annotations, write_images
 from benchmarks.timing import describe_machine, median_times, report
-from openvocab.data.batch import collate
 from openvocab.data.dataset import open_dataset
-from openvocab.data.order import Draw
-from openvocab.data.samples import Augmentation, TrainingSamples
 from openvocab.engine.optimizer import FusedExpMomentumEMA
 from openvocab.engine.step import TrainStep
 from openvocab.hardware import choose_device
+from openvocab.loading.batch import collate
+from openvocab.loading.order import SampleKey
+from openvocab.loading.samples import Augmentation, TrainingSamples
 from openvocab.models.building import build_detector
 
 
@@ -26,7 +26,7 @@ def generated_batch(size):
         write_images(Path(root), 16)
         dataset = open_dataset(write_annotations(Path(root, "a.json"), 16, 16, 80))
         samples = TrainingSamples([dataset], 640, Augmentation())
-        return collate([samples[Draw(0, 0, at, 9)] for at in range(size)], 80), samples.vocabulary.prompts
+        return collate([samples[SampleKey(0, 0, at, 9)] for at in range(size)], 80), samples.vocabulary.prompts
 
 
 def our_step(batch, prompts, precision, device):

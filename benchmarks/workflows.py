@@ -16,14 +16,14 @@ from pycocotools import mask as rle
 from benchmarks import rivals
 from benchmarks.timing import describe_machine, measure, median_times, report
 from openvocab import Detector
+from openvocab.apis.opening import open_backend
+from openvocab.apis.prediction import predict
 from openvocab.cli import main as openvocab
 from openvocab.data.dataset import open_dataset
-from openvocab.data.images import write_image
 from openvocab.evaluation.evaluator import Evaluator
 from openvocab.files import write_json
-from openvocab.inference.opening import open_engine
-from openvocab.inference.prediction import predict
-from openvocab.inference.sources import Source
+from openvocab.media.images import write_image
+from openvocab.media.sources import Source
 
 IMAGES, FRAMES = 12, 150
 
@@ -41,7 +41,7 @@ def evaluation(folder):
         "annotations": [{"image_id": at, "category_id": at, "bbox": [9, 9, 99, 99]} for at in range(IMAGES)],
     }
     write_json(folder / "val.json", content)
-    evaluator, engine = Evaluator(open_dataset(folder / "val.json")), open_engine(model, precision="fp32")
+    evaluator, engine = Evaluator(open_dataset(folder / "val.json")), open_backend(model, precision="fp32")
     calls = {
         "ours": lambda: evaluator.score([evaluator.detect_all(engine)]),
         "peer": lambda: [peer.predict(file, conf=0.001, verbose=False) for file in files],

@@ -8,8 +8,8 @@ from timm.layers import freeze_batch_norm_2d
 from torch import Tensor, nn
 from torch.nn import functional
 
+from openvocab.downloads import fetching
 from openvocab.errors import UserError
-from openvocab.text.towers import fetching
 
 STRIDES = (4, 8, 16, 32)
 

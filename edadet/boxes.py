@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torchvision.ops import box_convert
 
-from openvocab.data.batch import Batch
+from openvocab.loading.batch import Batch
 
 _EPSILON = 1e-7
 

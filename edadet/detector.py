@@ -16,11 +16,11 @@ from edadet.memory import FeatureCache
 from edadet.prompts import LEFT_OUT, Background, as_classes
 from edadet.proposals import Proposals
 from edadet.set_loss import normalisers
-from openvocab.data.batch import Batch
 from openvocab.files import class_list
-from openvocab.models.base import OpenVocabularyDetector
+from openvocab.loading.batch import Batch
+from openvocab.models.base import FinetuningDefaults, OpenVocabularyDetector
 from openvocab.models.mask_loss import mask_loss
-from openvocab.text.encoders import Unregistered
+from openvocab.text.encoders import SharedRef
 
 _FALSE_ALARMS, _FALSE_ALARM_IOU = 16, 0.3
 
@@ -35,9 +35,7 @@ class EdaDet(OpenVocabularyDetector):
 
     scope = "mmdet"
     normalises_by_step = True
-    mask_modules = ("mask_head",)
-    finetuning_lr = 1e-4
-    remembers_pictures = True
+    finetuning = FinetuningDefaults(lr=1e-4, augment_when_frozen=False)
 
     def __init__(
         self,
@@ -66,8 +64,14 @@ class EdaDet(OpenVocabularyDetector):
         )
         self.background = None if background is None else Background(**background)
         self.objectness_power, self.class_weight, self.mask_weight = objectness_power, class_weight, mask_weight
-        self._clip_config, self._clip, self._memory = clip, Unregistered(), Unregistered()
+        self._clip_config, self._clip, self._memory = clip, SharedRef(), SharedRef()
         self._training_background: Tensor | None = None
+
+    def mask_layers(self) -> list[nn.Module]:
+        return [] if self.mask_head is None else [self.mask_head]
+
+    def extension_heads(self) -> list[nn.Module]:
+        return list(self.extensions)
 
     def init_weights(self) -> None:
         self.proposer.init_weights()
@@ -159,7 +163,7 @@ class EdaDet(OpenVocabularyDetector):
 
     def _trains_false_alarms(self, batch: Batch) -> bool:
         """Whether the background classes take part, and what is not annotated is known to be none of the prompts."""
-        if self.background is None or self._training_background is None or batch.unknown is not None:
+        if self.background is None or self._training_background is None or batch.ignore_mask is not None:
             return False
         return self.background.below is None or batch.prompt_ids.shape[1] < self.background.below
 

@@ -108,7 +108,7 @@ class FoldedEdaDet(FoldedDetector):
 
     def class_map(self, pixels: Tensor, vocabulary: dict[str, Tensor]) -> Tensor:
         if not hasattr(self.classifier, "pooling"):
-            return super().class_map(pixels, vocabulary)
+            raise UserError("A class map needs dense alignment, which this EdaDet lacks. Leave out --maps.")
         _, prompts, background = self._log_maps(pixels, vocabulary)
         size = [side // 4 for side in pixels.shape[1:3]]
         labels = nn.functional.interpolate(torch.cat([prompts, background], 1), size, mode="bilinear").argmax(1)

@@ -18,9 +18,9 @@ from edadet.boxes import corners
 from edadet.deformable import UnmaskedDeformableDETR
 from edadet.set_loss import SetLoss
 from openvocab import compat  # noqa: F401
-from openvocab.data.batch import Batch
+from openvocab.downloads import fetching
+from openvocab.loading.batch import Batch
 from openvocab.models.building import join_attention_inputs
-from openvocab.text.towers import fetching
 
 # isort: split
 from mmdet.models.detectors import DETR

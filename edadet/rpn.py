@@ -12,7 +12,7 @@ from torchvision.ops import box_convert, box_iou
 
 from edadet.boxes import corners, target_boxes
 from edadet.proposals import Proposals, Proposer
-from openvocab.data.batch import Batch
+from openvocab.loading.batch import Batch
 
 _NO_OBJECT = -100.0
 

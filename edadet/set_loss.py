@@ -10,7 +10,7 @@ from torchvision.ops import sigmoid_focal_loss
 
 from edadet.boxes import generalized_iou, l1_distance, target_boxes
 from edadet.matching import ExtraTargets, HungarianMatcher
-from openvocab.data.batch import Batch
+from openvocab.loading.batch import Batch
 
 
 def normalisers(batch: Batch) -> Tensor:

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from openvocab.inference.detector import Detector
+    from openvocab.apis.detector import Detector
 
 __all__ = ["Detector"]
 
@@ -11,7 +11,7 @@ __all__ = ["Detector"]
 def __getattr__(name: str) -> Any:
     # Imported on first use, so that the command line starts at once.
     if name == "Detector":
-        from openvocab.inference.detector import Detector
+        from openvocab.apis.detector import Detector
 
         return Detector
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -3,13 +3,12 @@
 import importlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from difflib import get_close_matches
 from functools import cache
 from importlib.metadata import entry_points
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from openvocab.errors import UserError
+from openvocab.errors import UserError, suggestion
 from openvocab.files import PathLike
 
 if TYPE_CHECKING:
@@ -53,14 +52,18 @@ def named_model(model: PathLike) -> NamedModel | None:
     if Path(model).is_file() or (Path(model).exists() and str(model) not in named_models()):
         return None
     if str(model) not in named_models():
-        close = "".join(f" Did you mean {name}?" for name in get_close_matches(str(model), named_models(), 1, 0.8))
+        close = suggestion(str(model), named_models(), cutoff=0.8)
         raise UserError(f"The model {model} is neither a file nor a name from `openvocab models`.{close}")
     return named_models()[str(model)]
 
 
+def plugin_packages() -> set[str]:
+    """The top-level packages that hold openvocab and the parts of its plugins."""
+    return {"openvocab", *(part.partition(".")[0] for plugin in plugins() for part in plugin.parts)}
+
+
 def register_parts() -> None:
-    """Fill MMEngine's registries with the parts of every installed detector."""
-    importlib.import_module("openvocab.text.encoders")
+    """Fill MMEngine's registries with the parts of every installed plugin."""
     for plugin in plugins():
         for module in plugin.parts:
             importlib.import_module(module)

@@ -1,4 +1,4 @@
-"""Overlapping decoding and drawing with the network. OpenCV and the engines release the interpreter's lock."""
+"""Overlapping decoding and drawing with the network. OpenCV and the backends release the interpreter's lock."""
 
 import os
 from collections import deque

@@ -9,8 +9,8 @@ from open_clip.modified_resnet import ModifiedResNet
 from open_clip.transformer import VisionTransformer
 
 from edadet.dense_clip import DenseClip
-from openvocab.data.batch import Batch
 from openvocab.files import CONFIGS
+from openvocab.loading.batch import Batch
 from openvocab.models.building import build_detector
 from openvocab.models.model_file import SavedModel
 from openvocab.text.encoders import TextEncoder
@@ -124,10 +124,10 @@ def make_batch(pixels, targets, prompts, **changes):
             masks=None,
             has_mask=torch.zeros(len(targets), dtype=torch.bool),
             prompt_ids=torch.arange(prompts).expand(count, -1),
-            copies=torch.ones(count, prompts),
+            prompt_weights=torch.ones(count, prompts),
             blank=torch.zeros(count, prompts, dtype=torch.bool),
-            areas=torch.zeros(count, 1, 4),
-            unknown=None,
+            tile_boxes=torch.zeros(count, 1, 4),
+            ignore_mask=None,
             skipped=[],
         )
         ._replace(**changes)

@@ -7,8 +7,8 @@ import shutil
 import pytest
 
 from openvocab.cli import build_parser
-from openvocab.data.images import write_image
 from openvocab.files import CONFIGS
+from openvocab.media.images import write_image
 from tests.builders import picture
 from tests.shared import ROOT
 

@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 
 from openvocab import Detector
+from openvocab.apis.finetuning.job import finetune
+from openvocab.apis.finetuning.recipe import NO_AUGMENTATION
+from openvocab.apis.opening import open_backend
 from openvocab.data.dataset import open_dataset
 from openvocab.data.shapes import CLASSES, COLOURS, draw_dataset, draw_split, star_outline
 from openvocab.engine import jobs
 from openvocab.evaluation.evaluator import Evaluator
-from openvocab.finetuning.job import finetune
-from openvocab.finetuning.recipe import NO_AUGMENTATION
-from openvocab.inference.opening import open_engine
 from tests.shared import shared
 
 pytestmark = pytest.mark.slow
@@ -104,7 +104,7 @@ def test_extend_learns_new_shapes_and_keeps_the_old(quickstart, tmp_path):
 
     def scores(model):
         evaluator = Evaluator(mixed)
-        rows = evaluator.score([evaluator.detect_all(open_engine(model, precision="fp32"))]).classes
+        rows = evaluator.score([evaluator.detect_all(open_backend(model, precision="fp32"))]).classes
         return [
             np.mean([row["AP50"] for row in rows if (row["name"] in outlines) == is_new]) for is_new in (False, True)
         ]
@@ -131,5 +131,5 @@ def test_an_example_box_becomes_a_prompt(quickstart, data):
     for row, box in zip(rows[2:], boxes[2:], strict=True):
         found = detector(dataset.path(row))
         hits += (np.abs(found.xyxy[found.class_id == 1] - box).max(1) < 6).any()
-    print(f"Found {hits} of {len(rows) - 2}")
+    print(f"ImageDetections {hits} of {len(rows) - 2}")
     assert hits >= 0.8 * (len(rows) - 2)

@@ -8,7 +8,7 @@ from mmengine.registry import TASK_UTILS
 from torch import Tensor
 
 from openvocab import compat  # noqa: F401
-from openvocab.data.batch import PaddedBoxes
+from openvocab.loading.batch import PaddedBoxes
 
 # isort: split
 from mmyolo.models.losses import bbox_overlaps

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 from mmengine.registry import MODELS
-from torch import Tensor
+from torch import Tensor, nn
 
-from openvocab.data.batch import Batch
+from openvocab.loading.batch import Batch
 from openvocab.models.base import OpenVocabularyDetector
 from yolo_world.folding import FoldedYOLOWorld
 from yolo_world.head import Predictions
@@ -23,7 +23,6 @@ class YOLOWorld(OpenVocabularyDetector):
     scope = "mmyolo"
     sums_over_batch = True
     has_fixed_shapes = True
-    mask_modules = ("seg_preds", "proto_pred")
 
     def __init__(
         self,
@@ -47,6 +46,12 @@ class YOLOWorld(OpenVocabularyDetector):
             widths | text | {"extensions": extensions, "masks": self.predicts_masks} | bbox_head
         )
         self.criterion = MODELS.build({"type": "RegionTextLoss"} | (loss or {}))
+
+    def mask_layers(self) -> list[nn.Module]:
+        return [self.bbox_head.seg_preds, self.bbox_head.proto_pred] if self.predicts_masks else []
+
+    def extension_heads(self) -> list[nn.Module]:
+        return list(self.bbox_head.extensions)
 
     def predictions(self, images: Tensor, embeddings: Tensor) -> Predictions:
         """Unfolded. images: (B, 3, H, W) RGB in [0, 1]. embeddings: (B, P, width)."""

@@ -44,7 +44,7 @@ def prompt_logits(features: dict[str, Tensor], vocabulary: dict[str, Tensor], pr
     return reduce(torch.add, map(products, features.values(), weights))
 
 
-def raised_floor(logits: Tensor, images: Tensor, batch_size: int) -> Tensor:
+def topk_logit_threshold(logits: Tensor, images: Tensor, batch_size: int) -> Tensor:
     """A logit that enough candidates of the same image exceed, so that those below it can't reach NMS.
 
     It is found by counting groups' maxima above some fixed levels, which is far cheaper than a top-k.
@@ -181,7 +181,7 @@ class FoldedYOLOWorld(FoldedDetector):
         cells = passes.flatten().nonzero()[:, 0]
         images, places = cells // (x.shape[2] * x.shape[3]), cells % (x.shape[2] * x.shape[3])
         passing = logits.flatten(0, 2)[cells].float()
-        rows, labels = (passing > raised_floor(passing, images, x.shape[0]).maximum(floor)).nonzero().unbind(1)
+        rows, labels = (passing > topk_logit_threshold(passing, images, x.shape[0]).maximum(floor)).nonzero().unbind(1)
 
         bins = branch_at(head.reg_preds[level], x, passes).view(cells.shape[0], 4, head.reg_max)
         boxes = decode_boxes(bins, cell_anchors(x, head.featmap_strides[level])[places])

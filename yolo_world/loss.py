@@ -8,7 +8,7 @@ from mmengine.registry import MODELS, TASK_UTILS
 from torch import Tensor
 from torch.nn import functional
 
-from openvocab.data.batch import Batch
+from openvocab.loading.batch import Batch
 from openvocab.models.mask_loss import mask_loss
 from yolo_world.assigner import Positives, complete_iou
 from yolo_world.head import Predictions, decode_boxes
@@ -79,5 +79,5 @@ class RegionTextLoss:
         if (known := batch.known(anchors[:, :2])) is not None:
             as_negative = as_negative * known
             total = total + functional.softplus(positive_logits) * ~known[*places, labels[..., 0]]
-        copies = batch.copies * ~batch.blank if self.mask_blank else batch.copies
+        copies = batch.prompt_weights * ~batch.blank if self.mask_blank else batch.prompt_weights
         return (as_negative.sum(1) * copies).sum() + (total * positives.weights).sum()

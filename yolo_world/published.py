@@ -9,11 +9,11 @@ from typing import Any
 from huggingface_hub import hf_hub_download
 from torch import Tensor
 
+from openvocab.downloads import fetching
 from openvocab.errors import UserError
 from openvocab.models.building import join_attention_inputs
 from openvocab.models.loading import load_checkpoint
 from openvocab.models.model_file import SavedModel
-from openvocab.text.towers import fetching
 
 # Depth, width and last stage, by the stem's width.
 SIZES = {

@@ -41,7 +41,7 @@ def _check_label(setup, teacher):
     random_clip = cache(lambda name, pretrained: load_clip(name, None))
     with (
         patch("openvocab.text.towers.load_clip", random_clip),
-        patch("openvocab.labeling.labeller.load_clip", random_clip),
+        patch("openvocab.apis.labelling.labeller.load_clip", random_clip),
     ):
         options = ["--teacher", teacher, "--region-thr", -1, "--image-thr", -1]
         _run("label", captions, setup.folder / "shapes/val", "--out", out, *options)

@@ -41,26 +41,26 @@ def evaluate(
     model: str, data: Path, images: Path | None, split: str | None, protocol: str | None, out: Path | None, **rest: Any
 ) -> None:
     """Score a model on a dataset."""
+    from openvocab.apis.opening import open_backend
     from openvocab.data.dataset import open_dataset
     from openvocab.evaluation.evaluator import Evaluator
     from openvocab.files import check_not_input
-    from openvocab.inference.opening import open_engine
 
     dataset = open_dataset(data.absolute(), images and images.absolute(), split)
     results, size = rest.pop("results"), rest.pop("size")
     for output in (out, results):
         check_not_input(output, model, data, dataset.table.source)
     evaluator = Evaluator(dataset, protocol, results)
-    engine = open_engine(model, **rest, convert=len(dataset) >= _IMAGES_WORTH_CONVERTING)
-    _report(evaluator.score([evaluator.detect_all(engine, size)]), evaluator.protocol.name, out)
+    backend = open_backend(model, **rest, convert=len(dataset) >= _IMAGES_WORTH_CONVERTING)
+    _report(evaluator.score([evaluator.detect_all(backend, size)]), evaluator.protocol.name, out)
 
 
 def score(results: Path, data: Path, split: str | None, protocol: str | None, out: Path | None, iou_type: str) -> None:
     """Score a results file in COCO's format."""
     from openvocab.data.dataset import open_dataset
+    from openvocab.data.results import read_results
     from openvocab.evaluation import metrics
     from openvocab.evaluation.protocols import choose_protocol
-    from openvocab.evaluation.results import read_results
     from openvocab.files import check_not_input
 
     table = open_dataset(data.absolute(), split=split).table
@@ -82,7 +82,7 @@ def _report(scores: Any, protocol: str, out: Path | None) -> None:
 
 def inspect(data: Path, images: Path | None, out: Path | None, save_dir: Path | None) -> None:
     """Count a dataset's images and boxes, and list its problems."""
-    from openvocab.data import inspection
+    from openvocab.apis import inspection
     from openvocab.data.dataset import RegionTextDataset
     from openvocab.data.discovery import find_splits
     from openvocab.errors import UserError, some_of

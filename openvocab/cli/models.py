@@ -32,9 +32,9 @@ def export(
     **options: Any,
 ) -> None:
     """Write a model as ONNX or OpenVINO. Prompts are baked in; without any, they can change at run time."""
+    from openvocab.apis.detector import choose_vocabulary
+    from openvocab.apis.opening import open_torch_backend
     from openvocab.extras import import_quietly
-    from openvocab.inference.detector import choose_vocabulary
-    from openvocab.inference.opening import open_torch_engine
 
     vocabulary, learned = choose_vocabulary(prompts, prompts_file)
     if format == "openvino" or (format is None and out.suffix == ".xml"):
@@ -43,14 +43,16 @@ def export(
     if out.suffix != {"onnx": ".onnx", "openvino": ".xml", None: ".xml" if out.suffix == ".xml" else ".onnx"}[format]:
         raise UserError(f"--out is {out}. Give F.onnx for ONNX, and F.xml or a folder for --format openvino.")
     if int8:
-        from openvocab.inference.quantisation import Quantiser
+        from openvocab.apis.quantisation import Quantiser
 
         quantiser = Quantiser(int8, images)
-    engine = open_torch_engine(model, "cpu")
-    engine.info.learned |= learned.for_model(engine.info) if learned else {}
-    from openvocab.inference.export import export as write
+    backend = open_torch_backend(model, "cpu")
+    backend.info.learned |= learned.for_model(backend.info) if learned else {}
+    from openvocab.export.writing import export as write
 
-    files = quantiser.export(engine, out, vocabulary, **options) if int8 else write(engine, out, vocabulary, **options)
+    files = (
+        quantiser.export(backend, out, vocabulary, **options) if int8 else write(backend, out, vocabulary, **options)
+    )
     print(*files, sep="\n")
 
 

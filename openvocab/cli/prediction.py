@@ -38,10 +38,10 @@ def add_commands(commands: Any) -> None:
 
 def predict(sources: list[str], out: Path | None, save_dir: Path | None, maps: bool, **options: Any) -> int:
     """Find objects in images and videos."""
+    from openvocab.apis import prediction
+    from openvocab.apis.detector import Detector
     from openvocab.files import check_not_input
-    from openvocab.inference import prediction
-    from openvocab.inference.detector import Detector
-    from openvocab.inference.sources import find_sources
+    from openvocab.media.sources import find_sources
 
     if maps and not save_dir:
         raise UserError("--maps needs a --save-dir to write into.")
@@ -53,7 +53,7 @@ def predict(sources: list[str], out: Path | None, save_dir: Path | None, maps: b
 
 def label(**options: Any) -> None:
     """Turn images and captions into model-labelled grounding data."""
-    from openvocab.labeling import job
+    from openvocab.apis.labelling import job
 
     for stage, count in job.label(**options).items():
         print(f"{count:>12,}  {stage}")
@@ -61,6 +61,6 @@ def label(**options: Any) -> None:
 
 def demo(model: str, port: int | None) -> None:
     """Serve a page for trying a model, to this computer only."""
-    from openvocab.inference.demo import serve
+    from openvocab.apis.demo import serve
 
     serve(model, port)

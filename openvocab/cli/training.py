@@ -62,7 +62,7 @@ def test(config: Path, model: str, work_dir: Path | None, cfg_options: list[str]
 
 def finetune(**options: Any) -> None:
     """Train a model on your own dataset, and write a report."""
-    from openvocab.finetuning import job
+    from openvocab.apis.finetuning import job
 
     folder = job.finetune(**options)
     print(f"The model is {folder / 'model.safetensors'}, and the report is {folder / 'report.html'}.")

@@ -1,1 +1,1 @@
-"""Annotations, images, and the samples made from them."""
+"""Annotations: their readers, the table, splits and results files."""

@@ -10,12 +10,12 @@ import numpy as np
 
 from openvocab.data.classes import select_classes
 from openvocab.data.discovery import choose_split, find_splits
-from openvocab.data.images import locate, read_image
 from openvocab.data.model_boxes import add_model_boxes
 from openvocab.data.split import Split
 from openvocab.data.table import AnnotationTable
 from openvocab.errors import UserError
 from openvocab.files import PathLike, data_path
+from openvocab.media.images import locate, read_image
 
 Tile = tuple[int, int]  # an image of several datasets: its dataset's index, and its row there
 

@@ -5,8 +5,8 @@ import pyarrow as pa
 from pycocotools.mask import iou
 
 from openvocab.data.classes import base_and_novel
+from openvocab.data.results import Results, read_results
 from openvocab.data.table import AnnotationTable, region_table
-from openvocab.evaluation.results import Results, read_results
 from openvocab.files import PathLike, data_path
 
 _MAX_IOU = 0.3

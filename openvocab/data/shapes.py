@@ -9,8 +9,8 @@ from typing import Any
 import cv2
 import numpy as np
 
-from openvocab.data.images import read_image, write_image
 from openvocab.files import write_json
+from openvocab.media.images import read_image, write_image
 
 COLOURS = {  # BGR
     "red": (40, 40, 220),

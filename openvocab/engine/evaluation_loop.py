@@ -9,18 +9,18 @@ from mmengine.registry import LOOPS
 from mmengine.runner import BaseLoop
 
 from openvocab.data.dataset import RegionTextDataset
-from openvocab.data.images import write_image
 from openvocab.engine.launch import long_wait_group, wait_for_ranks
 from openvocab.engine.loader import build_datasets
 from openvocab.evaluation.evaluator import Evaluator
 from openvocab.evaluation.metrics import Scores
 from openvocab.files import write_json
-from openvocab.inference.drawing import draw
-from openvocab.inference.torch_engine import TorchEngine
+from openvocab.media.drawing import draw
+from openvocab.media.images import write_image
+from openvocab.models.torch_backend import TorchBackend
 
 
 @dataclass
-class _Share:
+class _RankShard:
     """What MMEngine's hooks ask of a dataloader."""
 
     dataset: RegionTextDataset
@@ -51,7 +51,7 @@ class EvaluationLoop(BaseLoop):
     ) -> None:
         (dataset,) = build_datasets(dataloader["dataset"])
         rows = range(runner.rank, len(dataset), runner.world_size)
-        super().__init__(runner, _Share(**{**dataloader, "dataset": dataset, "rows": rows}))
+        super().__init__(runner, _RankShard(**{**dataloader, "dataset": dataset, "rows": rows}))
         self.evaluator = Evaluator(dataset, **evaluator)
         self.stage, self.precision, self.show_dir = stage, precision, show_dir
 
@@ -82,12 +82,12 @@ class EvaluationLoop(BaseLoop):
 
     def _detect(self) -> None:
         runner, share = self.runner, self.dataloader
-        engine = TorchEngine(runner.detector, self.precision)
-        engine.batch_size = share.batch_size or engine.batch_size
-        for index, (row, found) in enumerate(self.evaluator.detect(engine, share.rows, threads=share.num_workers)):
+        backend = TorchBackend(runner.detector, self.precision)
+        backend.batch_size = share.batch_size or backend.batch_size
+        for index, (row, found) in enumerate(self.evaluator.detect(backend, share.rows, threads=share.num_workers)):
             runner.call_hook(f"before_{self.stage}_iter", batch_idx=index, data_batch=row)
             if self.show_dir:
-                names, score_thr = self.evaluator.vocabulary.names, engine.info.settings.score_thr
+                names, score_thr = self.evaluator.vocabulary.names, backend.info.settings.score_thr
                 path = Path(self.show_dir, f"{row:06}_{share.dataset.path(row).stem}.jpg")
                 write_image(path, draw(share.dataset.read_image(row), found, names, score_thr))
             runner.call_hook(f"after_{self.stage}_iter", batch_idx=index, data_batch=row, outputs=[found])

@@ -12,11 +12,11 @@ from mmengine.dist import get_dist_info
 from mmengine.registry import DATASETS
 from torch.utils.data import DataLoader
 
-from openvocab.data.batch import Batch, collate
 from openvocab.data.dataset import RegionTextDataset, open_dataset
-from openvocab.data.order import CACHED_IMAGES, BatchPlan, Draw
-from openvocab.data.samples import Augmentation, TrainingSamples
 from openvocab.errors import UserError
+from openvocab.loading.batch import Batch, collate
+from openvocab.loading.order import CACHED_IMAGES, BatchPlan, SampleKey
+from openvocab.loading.samples import Augmentation, TrainingSamples
 from openvocab.models.base import OpenVocabularyDetector
 
 DATASETS.register_module("RegionTextDataset", module=open_dataset)
@@ -74,7 +74,7 @@ class TrainingLoader:
                 yield next(workers[worker])
 
     @contextmanager
-    def _worker(self, draws: Iterable[list[Draw]]) -> Iterator[Iterator[Batch]]:
+    def _worker(self, draws: Iterable[list[SampleKey]]) -> Iterator[Iterator[Batch]]:
         """The batches of one worker process, or of this process if the plan has no workers."""
         samples: Any = self.dataset
         loader = DataLoader(
@@ -93,7 +93,7 @@ class TrainingLoader:
             getattr(batches, "_shutdown_workers", lambda: None)()
 
 
-def _assigned_to(worker: int, assignments: Iterable[tuple[int, list[Draw]]]) -> Iterator[list[Draw]]:
+def _assigned_to(worker: int, assignments: Iterable[tuple[int, list[SampleKey]]]) -> Iterator[list[SampleKey]]:
     return (draws for assigned, draws in assignments if assigned == worker)
 
 

@@ -10,9 +10,9 @@ from mmengine.model import is_model_wrapper
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from openvocab.data.batch import Batch
 from openvocab.engine.launch import long_wait_group
 from openvocab.engine.optimizer import MixedPrecisionOptimWrapper
+from openvocab.loading.batch import Batch
 from openvocab.models.base import OpenVocabularyDetector
 from openvocab.models.cuda_graphs import GraphedFunction
 from openvocab.transfer import sum_over_ranks, upload
@@ -102,9 +102,9 @@ class GraphedTrainStep(TrainStep):
         self._host_group = long_wait_group() if self.world_size > 1 else None
 
     def _add_gradient(self, batch: Batch, is_last: bool) -> dict[str, Tensor]:
-        shape = *batch.areas.shape[:2], batch.prompt_ids.shape[1]
-        if batch.unknown is None:
-            batch = batch._replace(unknown=torch.zeros(shape, dtype=torch.bool))
+        shape = *batch.tile_boxes.shape[:2], batch.prompt_ids.shape[1]
+        if batch.ignore_mask is None:
+            batch = batch._replace(ignore_mask=torch.zeros(shape, dtype=torch.bool))
         own = torch.tensor([len(batch.padded.boxes), batch.padded.by_image.shape[1], *shape])
         extremes = torch.stack([own, -own])
         if self._host_group:

@@ -13,11 +13,11 @@ import torch
 from mmengine.registry import LOOPS
 from mmengine.runner import EpochBasedTrainLoop
 
-from openvocab.data.batch import Batch
 from openvocab.engine.launch import wait_for_ranks
 from openvocab.engine.loader import TrainingLoader
 from openvocab.engine.step import GraphedTrainStep, StepResult, TrainStep
 from openvocab.errors import UserError
+from openvocab.loading.batch import Batch
 from openvocab.transfer import HostCopy, sum_over_ranks, upload
 
 _LOGGED_STEPS = 10_000  # MMEngine copies a scalar's whole history whenever it adds to it

@@ -9,11 +9,12 @@ from tqdm import tqdm
 
 from openvocab.data.dataset import RegionTextDataset
 from openvocab.data.model_boxes import select_model_boxes
+from openvocab.data.results import Results, write_results
 from openvocab.evaluation.metrics import Scores, score
 from openvocab.evaluation.protocols import SCORE_THR, choose_protocol
-from openvocab.evaluation.results import Results, write_results
-from openvocab.inference.engine import Engine
-from openvocab.inference.predictor import Found, Predictor
+from openvocab.inference.backend import Backend
+from openvocab.inference.predictor import Predictor
+from openvocab.media.detections import ImageDetections
 from openvocab.threads import core_count, map_ahead
 
 _DETECTIONS_BETWEEN_CUTS = 2_000_000
@@ -42,23 +43,23 @@ class Evaluator:
         _ = dataset.image_root  # fail before training, and not after its first epoch
 
     def detect(
-        self, engine: Engine, rows: Sequence[int], size: int | None = None, threads: int = 1
-    ) -> Iterator[tuple[int, Found]]:
+        self, backend: Backend, rows: Sequence[int], size: int | None = None, threads: int = 1
+    ) -> Iterator[tuple[int, ImageDetections]]:
         """Detect in these images, and keep the results."""
-        predictor = Predictor(engine, SCORE_THR, self.protocol.kept, size, engine.info.settings.square)
+        predictor = Predictor(backend, SCORE_THR, self.protocol.kept, size, backend.info.settings.square)
         predictor.set_vocabulary(self.vocabulary)
         inputs = map_ahead(lambda row: predictor.prepare(self.dataset.read_image(row)), rows, max(1, threads))
         for row, found in zip(rows, predictor.detect(inputs), strict=True):
             self._keep(row, found)
             yield row, found
 
-    def detect_all(self, engine: Engine, size: int | None = None) -> Results:
+    def detect_all(self, backend: Backend, size: int | None = None) -> Results:
         rows = range(len(self.dataset))
-        detections = self.detect(engine, rows, size, threads=min(engine.batch_size, core_count()))
+        detections = self.detect(backend, rows, size, threads=min(backend.batch_size, core_count()))
         deque(tqdm(detections, total=len(rows), unit=" images", delay=2, disable=None), maxlen=0)
         return self.take_results()
 
-    def _keep(self, row: int, found: Found) -> None:
+    def _keep(self, row: int, found: ImageDetections) -> None:
         boxes = np.concatenate([found.boxes[:, :2], found.boxes[:, 2:] - found.boxes[:, :2]], 1)
         masks = None if found.masks is None else np.array(found.masks.to_coco_rle(), object)
         rows = np.full(len(boxes), row, np.int32)

@@ -11,10 +11,10 @@ from rich.text import Text
 
 from openvocab.data.classes import base_and_novel
 from openvocab.data.masks import encode_mask, parse_mask
+from openvocab.data.results import Results
 from openvocab.data.table import AnnotationTable
 from openvocab.errors import UserError
 from openvocab.evaluation.protocols import Protocol
-from openvocab.evaluation.results import Results
 
 UNDEFINED = -1.0  # for a group without annotations, as in pycocotools
 _AREAS = {"s": 1, "m": 2, "l": 3}

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 from pycocotools import mask as rle
 
+from openvocab.data.results import Results
 from openvocab.data.table import AnnotationTable
-from openvocab.evaluation.results import Results
 
 _IOU = 0.5
 

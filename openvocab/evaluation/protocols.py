@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from openvocab.data.classes import base_and_novel
+from openvocab.data.results import Results
 from openvocab.data.table import AnnotationTable
 from openvocab.errors import UserError
-from openvocab.evaluation.results import Results
 from openvocab.text.vocabulary import Vocabulary
 
 SCORE_THR = 0.001

@@ -1,1 +1,1 @@
-"""From images to detections. Only the torch engine and the exporter import torch."""
+"""From pixels to boxes without PyTorch: letterboxing, candidates, NMS and the backends that run exports."""

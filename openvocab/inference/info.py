@@ -1,4 +1,4 @@
-"""What the inference path needs to know about a model, whichever engine runs it."""
+"""What the inference path needs to know about a model, whichever backend runs it."""
 
 import msgspec
 

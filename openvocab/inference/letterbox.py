@@ -5,8 +5,9 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 
-from openvocab.data.mosaic import PAD_VALUE
 from openvocab.inference.info import STRIDE
+
+PAD_VALUE = 114
 
 
 class Letterbox(NamedTuple):

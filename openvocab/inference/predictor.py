@@ -1,44 +1,32 @@
-"""The one inference path: an engine and a vocabulary, from images to boxes in those images' pixels."""
+"""The one inference path: a backend and a vocabulary, from images to boxes in those images' pixels."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import groupby, islice
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from openvocab.errors import UserError, some_of
-from openvocab.inference.engine import Engine
+from openvocab.inference.backend import Backend
 from openvocab.inference.info import check_size
 from openvocab.inference.letterbox import Letterbox
 from openvocab.inference.masks import MaskInputs
+from openvocab.media.detections import ImageDetections
 from openvocab.text.vocabulary import Vocabulary
 
 
-class Found(NamedTuple):
-    """An image's N detections, best first. N may be 0.
-
-    boxes: (N, 4) xyxy in the image's pixels. labels: (N,) indices of the vocabulary's classes.
-    masks: a `supervision.CompactMask`, or None if the model has no masks.
-    """
-
-    boxes: np.ndarray
-    scores: np.ndarray
-    labels: np.ndarray
-    masks: Any = None
-
-
-class Prepared(NamedTuple):
+class LetterboxedImage(NamedTuple):
     pixels: np.ndarray
     letterbox: Letterbox
 
 
-def embed(engine: Engine, prompts: Sequence[str], learned: Mapping[str, Sequence[float]]) -> np.ndarray:
+def embed(backend: Backend, prompts: Sequence[str], learned: Mapping[str, Sequence[float]]) -> np.ndarray:
     """(prompts, width): each one's text embedding, and then its learned part or zeros."""
-    parts = np.zeros((len(prompts), engine.info.learned_width), np.float32)
+    parts = np.zeros((len(prompts), backend.info.learned_width), np.float32)
     for row, prompt in zip(parts, prompts, strict=True):
         if prompt in learned:
             row[: len(learned[prompt])] = learned[prompt]
-    return np.concatenate([engine.encode(prompts), parts], 1)
+    return np.concatenate([backend.encode(prompts), parts], 1)
 
 
 class Predictor:
@@ -48,14 +36,14 @@ class Predictor:
 
     def __init__(
         self,
-        engine: Engine,
+        backend: Backend,
         score_thr: float | None = None,
         max_detections: int = 300,
         size: int | None = None,
         square: bool = False,
     ) -> None:
-        info = engine.info
-        self.engine, self.learned = engine, dict(info.learned)
+        info = backend.info
+        self.backend, self.learned = backend, dict(info.learned)
         self.score_thr = info.settings.score_thr if score_thr is None else score_thr
         self.max_detections, self.square = max_detections, square or info.fixed_size
         self.size = info.settings.input_size if size is None else size
@@ -68,18 +56,18 @@ class Predictor:
             raise UserError(f"The most detections for an image is {max_detections}. It must be at least 1.")
 
     def set_vocabulary(self, vocabulary: Vocabulary) -> None:
-        if self.engine.info.fixed_vocabulary:
+        if self.backend.info.fixed_vocabulary:
             folded, labels = None, self._labels_of_fixed_prompts(vocabulary)
         else:
             # In one order, so that not even rounding depends on the user's.
             order = sorted(range(len(vocabulary.prompts)), key=vocabulary.prompts.__getitem__)
-            folded = self.engine.fold(embed(self.engine, [vocabulary.prompts[at] for at in order], self.learned))
+            folded = self.backend.fold(embed(self.backend, [vocabulary.prompts[at] for at in order], self.learned))
             labels = vocabulary.labels[order]
-        self.vocabulary, self._folded, self._labels = vocabulary, folded, self.engine.from_numpy(labels)
+        self.vocabulary, self._folded, self._labels = vocabulary, folded, self.backend.from_numpy(labels)
 
     def _labels_of_fixed_prompts(self, vocabulary: Vocabulary) -> np.ndarray:
         """For each prompt that is baked into an export, its class in `vocabulary`, or -1."""
-        info = self.engine.info
+        info = self.backend.info
         own = Vocabulary.of(info.prompts, info.classes)
         if own.prompts == vocabulary.prompts:
             return vocabulary.labels
@@ -91,33 +79,35 @@ class Predictor:
             )
         return np.array([labels.get(prompt, -1) for prompt in own.prompts])
 
-    def prepare(self, image: np.ndarray) -> Prepared:
+    def prepare(self, image: np.ndarray) -> LetterboxedImage:
         """image: (H, W, 3) uint8 BGR. Safe to call from other threads."""
         letterbox = Letterbox.fit(image, self.size, self.square)
-        return Prepared(letterbox.apply(image), letterbox)
+        return LetterboxedImage(letterbox.apply(image), letterbox)
 
-    def detect(self, inputs: Iterable[Prepared]) -> Iterator[Found]:
+    def detect(self, inputs: Iterable[LetterboxedImage]) -> Iterator[ImageDetections]:
         """Only inputs of one shape share a batch, so that no result depends on the others."""
         for _, alike in groupby(inputs, lambda each: each.letterbox.canvas):
-            while batch := list(islice(alike, self.engine.batch_size)):
+            while batch := list(islice(alike, self.backend.batch_size)):
                 yield from self._detect_batch(batch)
 
-    def class_map(self, prepared: Prepared) -> np.ndarray:
+    def class_map(self, prepared: LetterboxedImage) -> np.ndarray:
         """(H, W) the class of each of the image's pixels, or -1 for none."""
-        prompts = self.engine.class_map(prepared.pixels[None], self._folded)[0]
-        return prepared.letterbox.map_to_original(np.append(self.engine.to_numpy(self._labels), -1)[prompts])
+        prompts = self.backend.class_map(prepared.pixels[None], self._folded)[0]
+        return prepared.letterbox.map_to_original(np.append(self.backend.to_numpy(self._labels), -1)[prompts])
 
-    def _detect_batch(self, batch: Sequence[Prepared]) -> list[Found]:
+    def _detect_batch(self, batch: Sequence[LetterboxedImage]) -> list[ImageDetections]:
         pixels = np.stack([each.pixels for each in batch])
-        detections = self.engine.detect(pixels, self._folded, self._labels, self.score_thr, self.max_detections)
+        detections = self.backend.detect(pixels, self._folded, self._labels, self.score_thr, self.max_detections)
         found = [
-            Found(each.letterbox.to_original(best.boxes), best.scores, best.labels)
+            ImageDetections(each.letterbox.to_original(best.boxes), best.scores, best.labels)
             for each, best in zip(batch, detections, strict=True)
         ]
-        if not self.engine.info.masks:
+        if not self.backend.info.masks:
             return found
         inputs = [
             MaskInputs(best.coefficients, best.prototypes[image], found[image].boxes, batch[image].letterbox)
             for image, best in enumerate(detections)
         ]
-        return [each._replace(masks=masks) for each, masks in zip(found, self.engine.decode_masks(inputs), strict=True)]
+        return [
+            each._replace(masks=masks) for each, masks in zip(found, self.backend.decode_masks(inputs), strict=True)
+        ]

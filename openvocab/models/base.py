@@ -1,18 +1,17 @@
 """What a detector implements to be trained, evaluated, run and exported by the shared code."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from mmengine.model import BaseModel
 from mmengine.registry import MODELS
 from torch import Tensor, nn
 
-from openvocab.data.batch import Batch
 from openvocab.errors import UserError
 from openvocab.inference.candidates import Candidates, DenseCandidates
-from openvocab.inference.engine import NO_CLASS_MAP
 from openvocab.inference.info import Settings
+from openvocab.loading.batch import Batch
 from openvocab.models.learned import LearnedPrompts
 from openvocab.text.encoders import TextEncoder
 from openvocab.transfer import upload
@@ -51,14 +50,26 @@ class FoldedDetector(nn.Module):
 
     def class_map(self, pixels: Tensor, vocabulary: dict[str, Tensor]) -> Tensor:
         """(B, h, w) each place's best prompt, or -1 for none."""
-        raise UserError(NO_CLASS_MAP)
+        raise UserError("This model has no class map. Leave out --maps.")
+
+
+class FinetuningDefaults(NamedTuple):
+    """What a detector asks of `openvocab finetune` and `learn_prompt`.
+
+    lr: the learning rate when the whole detector is trained.
+    augment_when_frozen: False for a detector that caches each image's features while only prompts are learned.
+    """
+
+    lr: float = 5e-4
+    augment_when_frozen: bool = True
 
 
 class OpenVocabularyDetector(BaseModel):
-    """text_encoder: its config.
+    """A detector as it is trained and stored. A subclass implements `loss` and `folded`.
+
+    text_encoder: its config.
     learned: the prompts that have a learned part, besides their text embedding.
-    extensions: the width of each small head that fine-tuning added for those prompts. The model keeps these heads in
-        a list named `extensions`.
+    extensions: the width of each small head that fine-tuning added for those prompts; see `extension_heads`.
     masks: whether it predicts masks.
     settings: the fields of `Settings`.
     """
@@ -69,9 +80,7 @@ class OpenVocabularyDetector(BaseModel):
         False  # whether `loss` reads `Batch.step_counts`, for which a step's batches are gathered first
     )
     has_fixed_shapes = False  # whether `loss` needs only `Batch.fixed_shapes` and never waits, as CUDA graphs require
-    mask_modules: tuple[str, ...] = ()  # texts in the names of what `masks` adds
-    finetuning_lr = 5e-4
-    remembers_pictures = False  # whether, when frozen, it runs once for each picture. Fine-tuning then varies none.
+    finetuning = FinetuningDefaults()
 
     def __init__(
         self,
@@ -94,8 +103,25 @@ class OpenVocabularyDetector(BaseModel):
 
     @property
     def trains_masks(self) -> bool:
-        trained = (name for name, parameter in self.named_parameters() if parameter.requires_grad)
-        return any(text in name for name in trained for text in self.mask_modules)
+        return any(each.requires_grad for layer in self.mask_layers() for each in layer.parameters())
+
+    def mask_layers(self) -> list[nn.Module]:
+        """The modules that `masks` adds."""
+        return []
+
+    def extension_heads(self) -> list[nn.Module]:
+        """The module for each of `extensions`. A detector that has none cannot be extended."""
+        return []
+
+    def prefixes(self, modules: Sequence[nn.Module]) -> list[str]:
+        """What the names of these submodules' weights start with."""
+        return [f"{name}." for name, module in self.named_modules() if module in modules]
+
+    def shared_weights(self) -> list[Tensor]:
+        """The weights on which every prompt's detections depend: all but those of the text and of learned prompts."""
+        own = tuple(self.prefixes([self.text_encoder, self.learned, *self.extension_heads()]))
+        state = self.state_dict().items()
+        return [value for name, value in state if not name.startswith(own) and not name.endswith("num_batches_tracked")]
 
     def loss(self, batch: Batch) -> dict[str, Tensor]:
         raise NotImplementedError

@@ -5,8 +5,8 @@ from torch import Tensor
 from torch.autograd.function import Function, FunctionCtx
 from torch.nn import functional
 
-from openvocab.data.batch import PaddedBoxes
-from openvocab.data.masks import MASK_STRIDE
+from openvocab.loading.batch import PaddedBoxes
+from openvocab.loading.masks import MASK_STRIDE
 
 _VALUES_PER_CHUNK = {"cpu": 1 << 21}  # what stays in the cache
 _VALUES_ELSEWHERE = 1 << 25

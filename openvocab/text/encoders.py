@@ -39,12 +39,12 @@ def _templates(templates: Sequence[str]) -> list[str]:
     return list(templates)
 
 
-class Unregistered:
+class SharedRef:
     """Holds what is no part of a model's state: its copies, such as the moving average, share it."""
 
     value: Any = None
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Unregistered":
+    def __deepcopy__(self, memo: dict[int, Any]) -> "SharedRef":
         return self
 
 
@@ -65,7 +65,7 @@ class TextEncoder(nn.Module):
         self.source, self.dim, self.frozen, self.templates = list(source), dim, frozen, _templates(templates)
         self.tower: nn.Module | None = None if frozen else self.build_tower(pretrained=True)
         self._own_identity: str | None = None
-        self._named_tower, self._training_prompts = Unregistered(), Unregistered()
+        self._named_tower, self._training_prompts = SharedRef(), SharedRef()
 
     def build_tower(self, pretrained: bool) -> nn.Module:
         raise NotImplementedError

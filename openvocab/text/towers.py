@@ -1,27 +1,14 @@
 """The pretrained networks behind the text encoders. Each maps its tokenizer's (N, length) ids to (N, D)."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from openvocab.downloads import fetching
 from openvocab.errors import UserError
 from openvocab.text.tokenizer import Tokenizer
-
-
-@contextmanager
-def fetching(what: str) -> Iterator[None]:
-    """Turn a failure to get pretrained weights into one message."""
-    try:
-        yield
-    except (OSError, RuntimeError, ValueError) as error:
-        reason = str(error).strip().splitlines()[0]
-        raise UserError(
-            f"Could not load {what}: {reason}\nCheck the name and the network, or use a local copy."
-        ) from error
 
 
 def load_clip(name: str, pretrained: str | None) -> Any:

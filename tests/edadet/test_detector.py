@@ -7,9 +7,9 @@ import torch
 from edadet.plugin import ZERO
 from openvocab import Detector
 from openvocab.data.dataset import open_dataset
-from openvocab.data.images import read_image, write_image
 from openvocab.engine import jobs
 from openvocab.files import class_list
+from openvocab.media.images import read_image, write_image
 from openvocab.models.building import build_detector
 from tests import datasets
 from tests.builders import (
@@ -152,17 +152,17 @@ def test_a_single_prompt_competes_with_the_background_and_nothing_may_pass(edade
 def test_an_onnx_export_gives_pytorch_s_detections_at_any_batch_size(edadet_file, tmp_path, baked):
     import onnx
 
-    from openvocab.inference.export import export
-    from openvocab.inference.opening import open_torch_engine
+    from openvocab.apis.opening import open_torch_backend
+    from openvocab.export.writing import export
     from openvocab.text.vocabulary import Vocabulary
 
-    engine, prompts = open_torch_engine(edadet_file), [f"thing {n}" for n in range(3 if baked else 60)]
+    engine, prompts = open_torch_backend(edadet_file), [f"thing {n}" for n in range(3 if baked else 60)]
     path = export(engine, tmp_path / "a.onnx", Vocabulary.of(prompts) if baked else None, standalone=baked)[-1]
     assert {node.op_type for node in onnx.load(path).graph.node} <= TENSORRT_OPERATORS
     pictures = [picture(1280, 720), picture(333, 500)]
     expected = Detector(edadet_file, prompts, score_thr=1e-5, precision="fp32", square=True)(pictures)
     exported = Detector(path, prompts, score_thr=1e-5, square=True)
-    exported.predictor.engine.batch_size = 2
+    exported.predictor.backend.batch_size = 2
     for found, own in zip(exported(pictures), expected, strict=True):
         assert_same_detections(found, own, score=1e-5)
         assert (np.sort(found.mask.area) - np.sort(own.mask.area)).max() < 100
@@ -173,7 +173,7 @@ def test_class_maps_are_saved_beside_the_boxes(edadet_file, model_file, tmp_path
     arguments = [tmp_path / "a.png", "--maps", "--save-dir", tmp_path / "out", "--prompts", *map(str, range(50))]
     assert cli("predict", edadet_file, *arguments)[0] == 0
     assert read_image(tmp_path / "out/a.map.png").shape == read_image(tmp_path / "out/a.png").shape == (90, 200, 3)
-    assert "dense alignment" in refused("predict", model_file, *arguments)
+    assert "no class map" in refused("predict", model_file, *arguments)
 
 
 @pytest.mark.parametrize("mode", ["prompts", "extend"])

@@ -65,10 +65,10 @@ def test_contrast_is_bce_over_what_is_known_with_the_blank_counted_for_all_its_c
     predictions, batch = scene([6, 4], prompts=4)
     batch = batch._replace(
         labels=batch.labels % 3,
-        copies=torch.tensor([[1.0, 1, 1, 77]] * 2),
+        prompt_weights=torch.tensor([[1.0, 1, 1, 77]] * 2),
         blank=torch.tensor([[False, False, False, True]] * 2),
-        areas=torch.tensor([[[0.0, 0, 64, 128]]] * 2),
-        unknown=torch.tensor([[[True, False, False, False]], [[False] * 4]]),
+        tile_boxes=torch.tensor([[[0.0, 0, 64, 128]]] * 2),
+        ignore_mask=torch.tensor([[[True, False, False, False]], [[False] * 4]]),
     ).pad()
     targets = dense_targets(predictions, batch)
     weights = torch.ones_like(targets)

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
-from openvocab.data.images import UnreadableImage, comparable_name, image_size, is_image_name, locate
 from openvocab.data.split import Split, role_of
 from openvocab.data.table import AnnotationTable, Faults
 from openvocab.errors import UserError
 from openvocab.files import read_text
+from openvocab.media.images import UnreadableImage, comparable_name, image_size, is_image_name, locate
 from openvocab.text.vocabulary import clean
 
 

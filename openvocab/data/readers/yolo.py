@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 import yaml
 
-from openvocab.data.images import UnreadableImage, image_size, is_image_name, locate
 from openvocab.data.split import Split
 from openvocab.data.table import AnnotationTable, Faults
 from openvocab.errors import UserError
 from openvocab.files import read_text
+from openvocab.media.images import UnreadableImage, image_size, is_image_name, locate
 from openvocab.text.vocabulary import clean
 
 _SUFFIXES = (".yaml", ".yml")

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from benchmarks.decodes import count_decodes
-from openvocab.data.order import BatchPlan, TileOrder
+from openvocab.loading.order import BatchPlan, TileOrder
 
 
 @pytest.mark.parametrize(("ranks", "workers"), [(1, 4), (4, 4), (8, 4), (32, 4), (1, 0), (4, 2), (8, 8), (4, 3)])

@@ -5,9 +5,9 @@ import pytest
 import torch
 from mmengine.hooks import Hook
 
-from openvocab.data.batch import size_class
 from openvocab.engine import jobs
 from openvocab.errors import UserError
+from openvocab.loading.batch import size_class
 from openvocab.models.loading import load_model
 from tests.builders import edadet_config, lively, make_batch, picture, write_config, yolo_config
 from tests.rehearsal import Rehearsal
@@ -22,7 +22,10 @@ DETECTORS = {
 
 
 def batch_for(model):
-    changes = {"unknown": torch.tensor([[[True, False]]] * 2), "areas": torch.tensor([[[0.0, 0, 64, 128]]] * 2)}
+    changes = {
+        "ignore_mask": torch.tensor([[[True, False]]] * 2),
+        "tile_boxes": torch.tensor([[[0.0, 0, 64, 128]]] * 2),
+    }
     if model.predicts_masks:
         changes |= {"masks": torch.randint(256, (3, 32, 32), dtype=torch.uint8), "has_mask": torch.ones(3, dtype=bool)}
     return make_batch(np.stack([picture(128, 128, seed) for seed in range(2)]), TARGETS, 2, **changes)

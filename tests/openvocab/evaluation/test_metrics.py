@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 from pycocotools import mask as rle
 
+from openvocab.data.results import Results
 from openvocab.evaluation.protocols import PROTOCOLS
-from openvocab.evaluation.results import Results
 from openvocab.files import class_list
 from tests.datasets import write_json
 from tests.oracles import NAMES, coco_evaluation, lvis_metrics

@@ -6,8 +6,8 @@ import torchvision
 from pycocotools import mask as rle
 from torch.nn import functional
 
+from openvocab.inference.backend import Backend
 from openvocab.inference.candidates import Candidates, select
-from openvocab.inference.engine import Engine
 from openvocab.inference.letterbox import Letterbox
 from openvocab.inference.masks import decode_masks
 
@@ -34,7 +34,7 @@ def test_selection_equals_nms_on_all_of_the_best_30000(count, limit):
     corners = random.uniform(-20, 40, (count, 2))
     boxes = np.concatenate([corners, corners + random.uniform(30, 60, (count, 2))], 1).astype(np.float32)
     scores, labels = (random.permutation(count) + 1).astype(np.float32) / count, random.integers(3, size=count)
-    found = select(Candidates(np.arange(count), labels, scores, boxes), Engine().suppress, 0.7, limit)
+    found = select(Candidates(np.arange(count), labels, scores, boxes), Backend().suppress, 0.7, limit)
     best = np.argsort(-scores)[:30_000]
     kept = torchvision.ops.batched_nms(*(torch.from_numpy(each[best]) for each in (boxes + 20, scores, labels)), 0.7)
     assert found.images.tolist() == best[kept.numpy()][:limit].tolist()

@@ -7,8 +7,8 @@ import open_clip
 import pytest
 import torch
 
+from openvocab.apis.detector import default_vocabulary
 from openvocab.errors import UserError
-from openvocab.inference.detector import default_vocabulary
 from openvocab.text.cache import EmbeddingCache
 from openvocab.text.encoders import ClipTextEncoder
 from openvocab.text.phrases import noun_phrases

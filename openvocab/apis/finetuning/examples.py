@@ -1,0 +1,71 @@
+"""Example boxes as a prompt: the `prompts` mode on a tiny dataset, without a work folder, logs or validation."""
+
+import tempfile
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from openvocab.apis.finetuning.recipe import LEARNED_LR, NO_AUGMENTATION, with_learned
+from openvocab.data.dataset import RegionTextDataset
+from openvocab.data.table import AnnotationTable, Faults
+from openvocab.errors import UserError
+from openvocab.files import PathLike
+from openvocab.hardware import choose_device, choose_dtype
+from openvocab.loading.batch import collate
+from openvocab.loading.order import BatchPlan
+from openvocab.loading.samples import Augmentation, TrainingSamples
+from openvocab.media.images import write_image
+from openvocab.models.loading import load_model
+
+_STEPS, _BATCH_SIZE = 50, 2
+
+
+def learn_from_examples(
+    model: PathLike, name: str, examples: Sequence[tuple[np.ndarray, np.ndarray]], size: int, device: str | None
+) -> list[float]:
+    """The learned part of the prompt `name`. examples: BGR images and their xyxy boxes."""
+    chosen, saved = choose_device(device), load_model(model)
+    detector = (
+        replace(saved, config=with_learned(saved.config, [name])).build().to(chosen, memory_format=torch.channels_last)
+    )
+    detector.train_only(["learned."])
+    optimizer = torch.optim.Adam(detector.learned.parameters(), 2 * LEARNED_LR)
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0.01, _STEPS)
+    bf16 = choose_dtype("auto", chosen) == torch.bfloat16
+    with tempfile.TemporaryDirectory() as folder, torch.enable_grad():
+        augmentation = Augmentation(mosaic=False, scale=0.4, translate=0.1, hsv=(0.01, 0.3, 0.3))
+        augmentation = Augmentation(**NO_AUGMENTATION) if not detector.finetuning.augment_when_frozen else augmentation
+        samples = TrainingSamples([_as_dataset(name, examples, Path(folder))], size, augmentation, vocabulary_size=None)
+        detector.train().prepare_training(samples.vocabulary.prompts, chosen)
+        batches = BatchPlan(len(samples), _BATCH_SIZE, _BATCH_SIZE, 1, 0).batches(0, 0, 0, _STEPS)
+        for _, draws in zip(range(_STEPS), batches, strict=False):
+            with torch.autocast(chosen.type, torch.bfloat16, enabled=bf16):
+                losses = detector(detector.to_device(collate([samples[draw] for draw in draws], None)))
+            optimizer.zero_grad()
+            torch.stack(list(losses.values())).sum().backward()
+            optimizer.step()
+            schedule.step()
+    return detector.learned.rows()[name]
+
+
+def _as_dataset(name: str, examples: Sequence[tuple[np.ndarray, np.ndarray]], folder: Path) -> RegionTextDataset:
+    if not examples or any(boxes.size and (boxes.shape[-1] != 4 or boxes.ndim > 2) for _, boxes in examples):
+        raise UserError("Give at least one example: a picture, and boxes as [x1, y1, x2, y2] in its pixels.")
+    files = [f"{index}.bmp" for index in range(len(examples))]
+    for file, (image, _) in zip(files, examples, strict=True):
+        write_image(folder / file, image)
+    heights, widths = zip(*(image.shape[:2] for image, _ in examples), strict=True)
+    corners = np.concatenate([boxes.reshape(-1, 2, 2) for _, boxes in examples])
+    if not (corners[:, 1] > corners[:, 0]).all():
+        raise UserError("An example box is empty. Boxes are [x1, y1, x2, y2], and not a corner and a size.")
+    regions = {
+        "image": np.repeat(range(len(examples)), [boxes.size // 4 for _, boxes in examples]),
+        "label": np.zeros(len(corners)),
+        "box": np.diff(corners, axis=1, prepend=0),
+    }
+    images = {"file": files, "width": widths, "height": heights}
+    table = AnnotationTable.build("The set of examples", "detection", {"name": [name]}, images, regions, Faults())
+    return RegionTextDataset(table, [folder])

@@ -1,0 +1,94 @@
+"""One HTML file that says how a fine-tuning went."""
+
+import base64
+import io
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import cv2
+import jinja2
+import numpy as np
+from matplotlib.figure import Figure
+
+from openvocab.data.dataset import RegionTextDataset
+from openvocab.data.results import Results
+from openvocab.evaluation.evaluator import Evaluator
+from openvocab.evaluation.metrics import Scores
+from openvocab.evaluation.mistakes import best_threshold, match
+from openvocab.files import atomic_path, read_text
+
+_PICTURES = 8
+_PICTURE_SIZE = 256
+
+
+class Outcome(NamedTuple):
+    results: Results
+    scores: Scores
+
+
+def write_report(
+    path: Path,
+    facts: dict[str, Any],
+    log_dir: Path,
+    evaluators: Sequence[Evaluator],
+    before: Sequence[Outcome] | None,
+    after: Sequence[Outcome],
+) -> None:
+    """The sequences are for the validation data, and then for the second dataset if there is one."""
+    dataset, results = evaluators[0].dataset, after[0].results
+    table, matches = dataset.table, match(dataset.table, results)
+    best = best_threshold(results.scores, matches)
+    missed = np.flatnonzero(matches.found_at < max(best["threshold"], 1e-9))
+    missed = missed[np.lexsort((-table.boxes[missed, 2:].prod(1), matches.found_at[missed]))][:_PICTURES]
+    alarms = np.flatnonzero(matches.wrong & (results.scores >= best["threshold"]))
+    alarms = alarms[np.argsort(-results.scores[alarms])][:_PICTURES]
+    owners = table.regions["image"].to_numpy()
+
+    records = [json.loads(line) for line in read_text(log_dir / "vis_data/scalars.json").splitlines()]
+    template = jinja2.Template(read_text(Path(__file__).with_suffix(".html")), autoescape=True)
+    page = template.render(
+        facts=facts,
+        sources=[evaluator.dataset.table.source for evaluator in evaluators],
+        before=[outcome.scores for outcome in before or ()],
+        after=[outcome.scores for outcome in after],
+        best=best,
+        curves=_curves(records),
+        misses=[_cut(dataset, owners[at], table.boxes[at], table.labels[at], matches.found_at[at]) for at in missed],
+        alarms=[
+            _cut(dataset, results.rows[at], results.boxes[at], results.labels[at], results.scores[at]) for at in alarms
+        ],
+    )
+    with atomic_path(path) as partial:
+        partial.write_text(page, encoding="utf-8")
+
+
+def _curves(records: list[dict[str, float]]) -> str:
+    figure = Figure((10, 3), layout="constrained")
+    for axes, (unit, start) in zip(figure.subplots(1, 2), (("step", "loss_"), ("epoch", "AP")), strict=True):
+        names = [
+            name
+            for record in records
+            for name in record
+            if name.startswith(start) and name not in ("APs", "APm", "APl")
+        ]
+        for name in dict.fromkeys(names):
+            axes.plot(
+                *zip(*((each["step"], each[name]) for each in records if name in each), strict=True), ".-", label=name
+            )
+        axes.set(xlabel=unit, ylim=(0, None))
+        axes.legend()
+    figure.savefig(file := io.BytesIO(), format="png")
+    return base64.b64encode(file.getvalue()).decode()
+
+
+def _cut(dataset: RegionTextDataset, row: int, box: np.ndarray, label: int, score: float) -> dict[str, Any]:
+    """An xywh box and its surroundings."""
+    zoom = _PICTURE_SIZE / max(2 * box[2:].max(), 48)
+    shift = _PICTURE_SIZE / 2 - (box[:2] + box[2:] / 2) * zoom
+    matrix = np.column_stack([np.eye(2) * zoom, shift])
+    picture = cv2.warpAffine(dataset.read_image(int(row)), matrix, (_PICTURE_SIZE,) * 2, borderValue=(240,) * 3)
+    cv2.rectangle(picture, *(box.reshape(2, 2).cumsum(0) * zoom + shift).round().astype(int).tolist(), (0, 0, 255), 2)
+    jpeg = base64.b64encode(cv2.imencode(".jpg", picture)[1].tobytes()).decode()
+    return {"jpeg": jpeg, "name": dataset.table.names[label], "score": score, "file": dataset.path(int(row)).name}

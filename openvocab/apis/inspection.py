@@ -1,0 +1,72 @@
+"""A dataset's counts and problems, and pictures of its training samples."""
+
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tqdm import tqdm
+
+from openvocab.data.dataset import RegionTextDataset
+from openvocab.errors import UserError, some_of
+from openvocab.loading.order import SampleKey
+from openvocab.loading.regions import usable_regions
+from openvocab.loading.samples import Augmentation, TrainingSamples
+from openvocab.media.detections import ImageDetections
+from openvocab.media.drawing import draw
+from openvocab.media.images import UnreadableImage, write_image
+from openvocab.threads import core_count, map_ahead
+
+_LISTED_IMAGES = 100
+_SAMPLES = 8
+
+
+def count(dataset: RegionTextDataset) -> dict[str, Any]:
+    """Faulty records are in `boxes`, and in no class."""
+    table, classes = dataset.table, Counter[str]()
+    for name, boxes in zip(table.names, np.bincount(table.labels, minlength=len(table.names)).tolist(), strict=True):
+        classes[name] += boxes
+    boxes = table.regions.num_rows + table.faults.lost_boxes
+    return {"images": len(table) + table.faults.lost_images, "boxes": boxes, "classes": dict(classes)}
+
+
+def find_problems(dataset: RegionTextDataset) -> list[str]:
+    table, faults = dataset.table, dataset.table.faults
+    problems = list(faults.messages)
+    if faults.count > len(problems):
+        problems.append(f"{table.source}: {faults.count - len(problems):,} more records are faulty.")
+    unusable = ~usable_regions(table) & ~table.regions["crowd"].to_numpy()
+    if unusable.any():
+        files = table.images["file"].take(np.unique(table.regions["image"].to_numpy()[unusable])).to_pylist()
+        problems.append(f"{table.source}: {unusable.sum():,} boxes are empty or outside their image: {some_of(files)}.")
+    if not table.regions.num_rows:
+        problems.append(f"{table.source} has no box.")
+    try:
+        _ = dataset.image_root
+    except UserError as error:
+        return [*problems, str(error)]
+
+    def check(row: int) -> str | None:
+        try:
+            dataset.read_image(row, long_side=1)
+        except UnreadableImage as error:
+            return str(error)
+        return None
+
+    checks = map_ahead(check, range(len(table)), core_count())
+    unreadable = list(filter(None, tqdm(checks, "Checking images", len(table), delay=2, disable=None)))
+    if len(unreadable) > _LISTED_IMAGES:
+        unreadable[_LISTED_IMAGES:] = [f"{table.source}: {len(unreadable) - _LISTED_IMAGES:,} more images are faulty."]
+    return problems + unreadable
+
+
+def draw_samples(dataset: RegionTextDataset, folder: Path, stem: str) -> None:
+    """Single images, and then mosaics, as training sees them."""
+    samples = TrainingSamples([dataset], 640, Augmentation(mosaic_off_epochs=1))
+    prompts = samples.vocabulary.prompts
+    for position in range(_SAMPLES):
+        sample = samples[SampleKey(seed=0, epoch=0, position=position, epochs_left=1 + 2 * position // _SAMPLES)]
+        found = ImageDetections(sample.boxes, np.ones(len(sample.boxes)), sample.labels)
+        write_image(
+            folder / f"{stem}-{position}.jpg", draw(sample.pixels, found, [prompts[i] for i in sample.prompt_ids])
+        )

@@ -1,0 +1,139 @@
+"""Images with their captions, one at a time, from the forms that such data comes in."""
+
+import sqlite3
+import tarfile
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from functools import partial
+from itertools import chain, groupby
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+
+from openvocab.data.records import plain_id
+from openvocab.errors import UserError
+from openvocab.files import read_json, read_lines, read_rows
+from openvocab.media.images import IMAGE_SUFFIXES, locate
+
+_FILE_COLUMNS = ("file", "file_name", "filename", "filepath", "path", "image")
+_CAPTION_COLUMNS = ("caption", "text", "title")
+
+
+class Captioned(NamedTuple):
+    """file: relative to the images' folder. read: gives the image's bytes, or None if it is missing.
+    packed: whether it is in a shard, and so not yet in that folder.
+    """
+
+    file: str
+    captions: list[str]
+    read: Callable[[], bytes | None]
+    packed: bool = False
+
+
+def input_files(path: Path) -> list[Path]:
+    files = sorted(path.glob("*.tar")) if path.is_dir() else [path]
+    if not files or not files[0].exists():
+        raise UserError(f"{path} is neither a file of captions nor a folder of .tar shards.")
+    return files
+
+
+def read_captioned(path: Path, images: Path) -> Iterator[Captioned]:
+    """Each image once, with all its captions. The order is the same every time."""
+    files, suffix = input_files(path), path.suffix.lower()
+    if files[0].suffix.lower() == ".tar":
+        for number, shard in enumerate(files):
+            yield from _read_shard(shard, number)
+        return
+    if not images.is_dir():
+        raise UserError(f"The images' folder {images} does not exist.")
+    pairs = {".json": _coco_pairs, ".jsonl": _json_line_pairs}.get(suffix, _table_pairs)(path)
+    # Grouped on disk, since an image's captions may be anywhere in a file of millions.
+    with closing(sqlite3.connect("", check_same_thread=False)) as database:
+        database.execute("CREATE TABLE pairs (file, caption)")
+        database.executemany("INSERT INTO pairs VALUES (?, ?)", pairs)
+        for file, rows in groupby(database.execute("SELECT * FROM pairs ORDER BY file, rowid"), lambda row: row[0]):
+            yield Captioned(file, [caption for _, caption in rows], partial(_read_file, images, file))
+
+
+def _read_file(images: Path, file: str) -> bytes | None:
+    path = locate(images, file)
+    return path.read_bytes() if path and path.is_file() else None
+
+
+class _CocoImage(msgspec.Struct, gc=False):
+    id: int | str
+    file_name: str
+
+
+class _CocoCaption(msgspec.Struct, gc=False):
+    image_id: int | str
+    caption: str | None
+
+
+class _CocoFile(msgspec.Struct):
+    images: list[_CocoImage]
+    annotations: list[_CocoCaption]
+
+
+def _coco_pairs(path: Path) -> Iterator[tuple[str, str]]:
+    content = read_json(path, _CocoFile)
+    files = {plain_id(image.id): image.file_name for image in content.images}
+    for position, record in enumerate(content.annotations):
+        if plain_id(record.image_id) not in files:
+            raise UserError(f"{path}: annotations[{position}]: the image id {record.image_id} is not in `images`.")
+        yield files[plain_id(record.image_id)], record.caption or ""
+
+
+def _json_line_pairs(path: Path) -> Iterator[tuple[str, str]]:
+    for number, line in read_lines(path):
+        try:
+            record = msgspec.json.decode(line, type=dict)
+            file, caption = (
+                next(record[key] for key in keys if key in record) for keys in (_FILE_COLUMNS, _CAPTION_COLUMNS)
+            )
+        except (msgspec.DecodeError, StopIteration, RuntimeError) as error:
+            raise UserError(f'{path}, line {number}: expected JSON such as {{"file": ..., "caption": ...}}.') from error
+        for each in caption if isinstance(caption, list) else [caption]:
+            yield str(file), str(each or "")
+
+
+def _table_pairs(path: Path) -> Iterator[tuple[str, str]]:
+    """Without a header, the columns are the file and the caption."""
+    rows = read_rows(path)
+    if (first := next(rows, None)) is None:
+        return
+    header = [cell.strip().lower() for cell in first[1]]
+    named = [
+        header.index(key) for keys in (_FILE_COLUMNS, _CAPTION_COLUMNS) for key in [k for k in keys if k in header][:1]
+    ]
+    file, caption = named if len(named) == 2 else (0, 1)
+    for number, cells in rows if len(named) == 2 else chain([first], rows):
+        if any(cells[len(header) if len(named) == 2 else 2 :]):
+            raise UserError(f"{path}, line {number}: too many columns. Quote the caption, or name them in a header.")
+        if len(cells) <= file or Path(cells[file].strip()).suffix.lower() not in IMAGE_SUFFIXES:
+            raise UserError(f"{path}, line {number}: expected an image's file name, a tab or a comma, and a caption.")
+        yield cells[file].strip(), "".join(cells[caption : caption + 1])
+
+
+def _read_shard(path: Path, shard: int) -> Iterator[Captioned]:
+    """Files are named by their position, and never by anything in the shard."""
+    try:
+        with tarfile.open(path, "r:") as archive:
+            samples = groupby(filter(tarfile.TarInfo.isreg, archive), lambda member: Path(member.name).with_suffix(""))
+            for number, (_, members) in enumerate(samples):
+                parts = {Path(member.name).suffix.lower(): member for member in members}
+                suffix = min(IMAGE_SUFFIXES & parts.keys(), default="")
+                caption = (_read_member(path, parts.get(".txt")) or b"").decode("utf-8-sig", "replace").strip()
+                read = partial(_read_member, path, parts.get(suffix) if suffix else None)
+                yield Captioned(f"{shard:05}/{number:06}{suffix}", [caption], read, packed=True)
+    except tarfile.TarError as error:
+        raise UserError(f"{path} is damaged or cut short ({error}). Download it again.") from error
+
+
+def _read_member(path: Path, member: tarfile.TarInfo | None) -> bytes | None:
+    if member is None:
+        return None
+    with path.open("rb") as file:
+        file.seek(member.offset_data)
+        return file.read(min(member.size, path.stat().st_size))

@@ -1,0 +1,1 @@
+"""Tracing a folded detector, and writing it as ONNX or OpenVINO files."""

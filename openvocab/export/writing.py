@@ -1,0 +1,82 @@
+"""Writing a model as ONNX or OpenVINO files that carry all that is needed to run them."""
+
+import io
+import uuid
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import onnx
+import torch
+from msgspec.structs import replace
+
+from openvocab.errors import UserError
+from openvocab.export.tracing import suppress_in_graph, trace_detector, trace_fold, trace_text
+from openvocab.extras import import_quietly
+from openvocab.files import atomic_path
+from openvocab.inference.graph_backend import FORMAT_VERSION, companion
+from openvocab.inference.predictor import embed
+from openvocab.inference.runtimes import METADATA_KEY
+from openvocab.models.torch_backend import TorchBackend
+from openvocab.text.vocabulary import Vocabulary
+
+
+def export(
+    backend: TorchBackend,
+    path: Path,
+    vocabulary: Vocabulary | None = None,
+    size: int | None = None,
+    nms: bool = False,
+    standalone: bool = True,
+    quantise: Callable[[onnx.ModelProto], onnx.ModelProto] | None = None,
+) -> list[Path]:
+    """Gives the files written. backend: in fp32 on the CPU. path: ends in .onnx, or in .xml for OpenVINO.
+
+    vocabulary: is baked in. Without one, the vocabulary is an input, and the graphs that make it are written too.
+    standalone: False leaves out the text encoder and takes any image shape, for the cache of converted graphs.
+    quantise: applied to the detector's graph.
+    """
+    info = replace(backend.info, fixed_size=standalone, fixed_vocabulary=vocabulary is not None)
+    info.settings = replace(info.settings, input_size=size or info.settings.input_size)
+    size, width = info.settings.input_size, backend.text_encoder.dim + info.learned_width
+    embeddings, classes = torch.ones(2, width) / width, None
+    if vocabulary:
+        info.classes, info.prompts = vocabulary.names, vocabulary.synonyms
+        embeddings = torch.from_numpy(embed(backend, vocabulary.prompts, info.learned))
+        classes = torch.from_numpy(vocabulary.labels)
+    elif standalone and not backend.text_encoder.templates:
+        raise UserError("This model has no text encoder, so its prompts can't change. Name them with --prompts.")
+    suppress = partial(suppress_in_graph, classes=classes, iou=info.settings.nms_iou, size=size) if nms else None
+
+    shared = {"format_version": FORMAT_VERSION, "export": uuid.uuid4().hex}
+    network = trace_detector(backend.network, embeddings, size, info.masks, bool(vocabulary), not standalone, suppress)
+    graphs = {path: _finished(quantise(network) if quantise else network, shared | {"info": info}, path)}
+    if not vocabulary:
+        graphs[companion(path, "fold")] = _finished(trace_fold(backend.network, width), shared, path)
+    if not vocabulary and standalone:
+        encoder = backend.text_encoder
+        text = {"tokenizer": encoder.loaded_tower().tokenizer, "templates": encoder.templates}
+        graphs[companion(path, "text")] = _finished(trace_text(encoder), shared | text, path)
+    return [file for target in reversed(graphs) for file in _save(graphs[target], target)]  # the main file last
+
+
+def _finished(graph: onnx.ModelProto, metadata: dict[str, Any], path: Path) -> Any:
+    onnx.helper.set_model_props(graph, {METADATA_KEY: msgspec.json.encode(metadata).decode()})
+    if path.suffix == ".onnx":
+        return graph
+    return import_quietly("openvino").Core().read_model(io.BytesIO(graph.SerializeToString()))
+
+
+def _save(graph: Any, path: Path) -> list[Path]:
+    if path.suffix == ".onnx":
+        with atomic_path(path) as partial_path:
+            onnx.save(graph, partial_path)
+        return [path]
+    with atomic_path(path) as structure, atomic_path(path.with_suffix(".bin")) as weights:
+        try:
+            import_quietly("openvino").serialize(graph, structure, weights)
+        except RuntimeError as error:
+            raise UserError(f"{path} could not be written. Check that the disk has room.") from error
+    return [path.with_suffix(".bin"), path]

@@ -1,0 +1,86 @@
+"""Running an export, without torch or OpenMMLab."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from openvocab.errors import UserError, check_format_version
+from openvocab.inference.backend import Backend
+from openvocab.inference.candidates import Candidates
+from openvocab.inference.info import ModelInfo
+from openvocab.inference.runtimes import OnnxGraph, OpenVinoGraph
+from openvocab.text.cache import EmbeddingCache, in_batches
+
+FORMAT_VERSION = 1
+
+
+def companion(path: Path, role: str) -> Path:
+    """Where an export keeps its "fold" and "text" graphs."""
+    return path.with_suffix(f".{role}{path.suffix}")
+
+
+class GraphBackend(Backend):
+    """encode_missing: embeds the prompts that are not cached, in place of the export's own text graph."""
+
+    def __init__(
+        self,
+        path: Path,
+        runtime: type[OnnxGraph | OpenVinoGraph],
+        precision: str = "auto",
+        device: str | None = None,
+        encode_missing: Callable[[list[str]], np.ndarray] | None = None,
+    ) -> None:
+        self.path, self.runtime = path, runtime
+        self.network = runtime(path, precision, device)
+        self.metadata = self._metadata(self.network, path)
+        try:
+            self.info = msgspec.convert(self.metadata["info"], ModelInfo)
+        except (KeyError, msgspec.ValidationError) as error:
+            raise UserError(f"{path} is not the main file of an export, or is damaged.") from error
+        self._encode_missing = encode_missing or self._run_text_graph
+        self._fold_graph = None if self.info.fixed_vocabulary else self._companion("fold")[0]
+
+    @staticmethod
+    def _metadata(graph: Any, path: Path) -> dict[str, Any]:
+        try:
+            metadata = msgspec.json.decode(graph.metadata, type=dict[str, Any])
+        except (msgspec.DecodeError, RecursionError) as error:
+            raise UserError(f"{path} has damaged metadata. Export it again.") from error
+        check_format_version(path, metadata.get("format_version"), FORMAT_VERSION)
+        return metadata
+
+    def _companion(self, role: str) -> tuple[Any, dict[str, Any]]:
+        path = companion(self.path, role)
+        if not path.exists():
+            raise UserError(f"{path} is missing. Keep all files of an export together, under matching names.")
+        graph = self.runtime(path, "fp32", "cpu")
+        metadata = self._metadata(graph, path)
+        if metadata.get("export") != self.metadata.get("export"):
+            raise UserError(f"{path} and {self.path} come from different exports. Export again.")
+        return graph, metadata
+
+    def encode(self, prompts: Sequence[str]) -> np.ndarray:
+        return EmbeddingCache(self.info.text_identity).embed(prompts, self._encode_missing)
+
+    @cached_property
+    def _text_graph(self) -> tuple[Any, Any, list[str]]:
+        from openvocab.text.tokenizer import Tokenizer
+
+        graph, metadata = self._companion("text")
+        return graph, msgspec.convert(metadata["tokenizer"], Tokenizer), metadata["templates"]
+
+    def _run_text_graph(self, prompts: list[str]) -> np.ndarray:
+        graph, tokenize, templates = self._text_graph
+        return in_batches(lambda some: graph({"tokens": tokenize(some, templates)})["text"], prompts, len(templates))
+
+    def fold(self, embeddings: np.ndarray) -> Any:
+        assert self._fold_graph is not None
+        return self._fold_graph({"embeddings": embeddings})
+
+    def run(self, pixels: np.ndarray, vocabulary: Any, score_thr: float) -> Candidates:
+        outputs = self.network({"pixels": pixels, "score_thr": np.array(score_thr, np.float32), **(vocabulary or {})})
+        return Candidates(*map(outputs.get, Candidates._fields))

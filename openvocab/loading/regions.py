@@ -1,0 +1,84 @@
+"""The regions of a training sample: which of a dataset's can be trained on, and where they go in a mosaic."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from openvocab.data.dataset import Tile
+from openvocab.data.masks import parse_mask
+from openvocab.data.table import AnnotationTable
+from openvocab.loading.masks import place_mask
+from openvocab.loading.mosaic import Placement, move_boxes
+
+
+class Regions(NamedTuple):
+    """The G regions of one sample; G may be 0.
+
+    boxes: (G, 4) float32 xyxy in input pixels.
+    datasets: (G,) the index of each one's dataset.
+    labels: (G,) its class in that dataset, or -1 if it has none.
+    pseudo: (G,) whether a model labelled it.
+    masks: the coverage of those that have a mask, by their index; see `place_mask`.
+    """
+
+    boxes: np.ndarray
+    datasets: np.ndarray
+    labels: np.ndarray
+    pseudo: np.ndarray
+    masks: dict[int, np.ndarray]
+
+
+class RegionPlacer:
+    """Finds the regions that a mosaic shows.
+
+    size: the side of a sample, in pixels.
+    masks: whether to draw masks.
+    refit_boxes: a box with a mask becomes the box of what is visible of the mask.
+    """
+
+    def __init__(self, tables: Sequence[AnnotationTable], size: int, masks: bool, refit_boxes: bool) -> None:
+        self.tables, self.size, self.masks, self.refit_boxes = tables, size, masks, refit_boxes
+        self.usable = [usable_regions(table) for table in tables]
+        self._pseudo = [table.regions["pseudo"].to_numpy() for table in tables]
+
+    def place(self, tiles: Sequence[Tile], placements: Sequence[Placement]) -> Regions:
+        """tiles, placements: the images in view, which may be none, and where each went."""
+        if not tiles:
+            return Regions(np.empty((0, 4), np.float32), np.empty(0, int), np.empty(0, int), np.empty(0, bool), {})
+        annotated = [self._annotations(tile) for tile in tiles]
+        rows, xywh, labels, pseudo, usable = map(np.concatenate, zip(*annotated, strict=True))
+        owners = np.arange(len(tiles)).repeat([len(columns[0]) for columns in annotated])
+        sizes = [self.tables[dataset].image_size(row) for dataset, row in tiles]
+        corners = xywh.reshape(-1, 2, 2).cumsum(1) / np.array(sizes)[owners, None]
+        boxes, keep = move_boxes(corners, owners, placements)
+        keep &= usable
+        boxes, owners = boxes[keep], owners[keep]
+        datasets = np.array([dataset for dataset, _ in tiles])[owners]
+
+        masks = {}
+        if self.masks or self.refit_boxes:
+            for at, (dataset, row, owner) in enumerate(zip(datasets, rows[keep], owners, strict=True)):
+                if mask := parse_mask(self.tables[dataset].regions["mask"][row].as_py()):
+                    masks[at], fitted = place_mask(mask, sizes[owner], placements[owner], boxes[at], self.size)
+                    if self.refit_boxes and fitted is not None:
+                        boxes[at] = fitted
+        return Regions(boxes.astype(np.float32), datasets, labels[keep], pseudo[keep], masks)
+
+    def _annotations(self, tile: Tile) -> tuple[np.ndarray, ...]:
+        """An image's regions: their rows in its table, xywh, labels, whether pseudo, and whether usable."""
+        dataset, row = tile
+        table = self.tables[dataset]
+        span = table.region_slice(row)
+        rows = np.arange(span.start, span.stop)
+        return rows, table.boxes[span], table.labels[span], self._pseudo[dataset][span], self.usable[dataset][span]
+
+
+def usable_regions(table: AnnotationTable) -> np.ndarray:
+    """(regions,) whether each can be trained on: it is no crowd, and some of it is inside its image."""
+    usable = ~table.regions["crowd"].to_numpy()
+    owners = table.regions["image"].to_numpy()
+    for axis, side in enumerate(("width", "height")):
+        start, length = table.boxes[:, axis], table.boxes[:, axis + 2]
+        usable &= (length > 0) & (start > -length) & (start < table.images[side].to_numpy()[owners])
+    return usable

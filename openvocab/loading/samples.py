@@ -1,0 +1,239 @@
+"""Training samples: mosaics of one or more datasets, each with its own vocabulary."""
+
+from bisect import bisect_right
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import cv2
+import numpy as np
+
+from openvocab.data.dataset import RegionTextDataset, Tile
+from openvocab.data.table import AnnotationTable
+from openvocab.errors import UserError
+from openvocab.loading.colour import colour_matrix
+from openvocab.loading.image_cache import ImageCache
+from openvocab.loading.masks import MASK_STRIDE
+from openvocab.loading.mosaic import compose
+from openvocab.loading.online_vocabulary import OnlineVocabulary
+from openvocab.loading.order import WINDOW, SampleKey, TileOrder
+from openvocab.loading.regions import RegionPlacer, Regions
+from openvocab.media.images import UnreadableImage
+
+
+@dataclass(frozen=True)
+class Augmentation:
+    """mosaic_off_epochs: the last epochs, in which samples are single images.
+    window: tiles come from a window of up to this many images; None draws them independently, and decodes all four.
+    scale, translate: see `compose`. hsv: see `colour_matrix`. flip, mixup: probabilities.
+    refit_boxes: a box with a mask becomes the box of what is visible of the mask.
+    """
+
+    mosaic: bool = True
+    mosaic_off_epochs: int = 0
+    window: int | None = WINDOW
+    scale: float = 0.5
+    translate: float = 0.1
+    flip: float = 0.5
+    mixup: float = 0.0
+    hsv: tuple[float, float, float] = (0.015, 0.7, 0.4)
+    refit_boxes: bool = False
+
+    @property
+    def tiles(self) -> float:
+        """The mean number of images in a sample."""
+        return 4 * (1 + self.mixup) if self.mosaic else 1
+
+
+class Sample(NamedTuple):
+    """The fields are those of `Batch`, for one image."""
+
+    pixels: np.ndarray
+    colour: np.ndarray
+    boxes: np.ndarray
+    labels: np.ndarray
+    pseudo: np.ndarray
+    masks: np.ndarray | None
+    has_mask: np.ndarray
+    prompt_ids: np.ndarray
+    tile_boxes: np.ndarray
+    ignore_mask: np.ndarray
+    skipped: list[str]
+
+
+class Mosaic(NamedTuple):
+    """A sample before it has a vocabulary, a colour jitter and a flip.
+
+    pixels: (size, size, 3) uint8 BGR.
+    tiles: the T images in view.
+    tile_boxes: (T, 4) float32 xyxy of each.
+    skipped: a message for each image that could not be read.
+    """
+
+    pixels: np.ndarray
+    regions: Regions
+    tiles: list[Tile]
+    tile_boxes: np.ndarray
+    skipped: list[str]
+
+
+class TrainingSamples:
+    """Indexed by a `SampleKey`.
+
+    size: the side of a sample, in pixels.
+    masks: whether samples carry masks.
+    vocabulary_size, synonyms, min_negative_count: see `OnlineVocabulary`.
+    balance: images of classes that are on less than this share of images are repeated (Gupta et al., 2019).
+    """
+
+    def __init__(
+        self,
+        datasets: Sequence[RegionTextDataset],
+        size: int,
+        augmentation: Augmentation,
+        masks: bool = False,
+        vocabulary_size: int | None = 80,
+        synonyms: bool = True,
+        min_negative_count: int = 1,
+        balance: float = 0.0,
+    ) -> None:
+        self.datasets, self.size, self.augmentation, self.masks = datasets, size, augmentation, masks
+        tables = [dataset.table for dataset in datasets]
+        self._placer = RegionPlacer(tables, size, masks, augmentation.refit_boxes)
+        for dataset, usable in zip(datasets, self._placer.usable, strict=True):
+            _check_trainable(dataset, usable, masks)
+        self.vocabulary = OnlineVocabulary(tables, vocabulary_size, synonyms, min_negative_count)
+        self._rows = [np.repeat(np.arange(len(table), dtype=np.int32), _repeats(table, balance)) for table in tables]
+        self._ends = list(accumulate(len(rows) for rows in self._rows))
+        self.order = TileOrder(len(self), augmentation.window)
+        self.cache = ImageCache(datasets, size, capacity=augmentation.window or 0)
+
+    def __len__(self) -> int:
+        return self._ends[-1]
+
+    @property
+    def metainfo(self) -> dict[str, Any]:
+        """The classes that a model trained here knows by name: none, if it is trained on phrases."""
+        tables = [dataset.table for dataset in self.datasets]
+        if any(table.kind == "grounding" for table in tables):
+            return {"classes": [], "prompts": []}
+        prompts = {
+            name: synonyms[0]
+            for table in tables
+            for name, synonyms in zip(table.names, table.classes["prompts"].to_pylist(), strict=True)
+        }
+        return {"classes": list(prompts), "prompts": list(prompts.values())}
+
+    def summary(self) -> list[str]:
+        """A line for each dataset that accounts for its boxes."""
+        lines = []
+        for dataset, usable in zip(self.datasets, self._placer.usable, strict=True):
+            table = dataset.table
+            crowds = int(table.regions["crowd"].to_numpy().sum())
+            lines.append(
+                f"{table.source}: {len(table):,} images, {table.classes.num_rows:,} classes, {usable.sum():,} boxes; "
+                f"left out: {crowds:,} crowds, {len(usable) - usable.sum() - crowds:,} empty or outside their image"
+            )
+        return lines
+
+    def __getitem__(self, draw: SampleKey) -> Sample:
+        random = np.random.default_rng([draw.seed, draw.epoch, draw.position])
+        sample = self._with_vocabulary(self._mosaic(draw, random), random)
+        return _mirrored(sample) if random.random() < self.augmentation.flip else sample
+
+    def read_tiles(self, draw: SampleKey, count: int) -> tuple[list[Tile], list[np.ndarray | None], list[str]]:
+        """A sample's first `count` tiles, their images, and a message for each that is None as it can't be read."""
+        tiles = [self._tile(index) for index in self.order.tiles(draw)[:count]]
+        images: list[np.ndarray | None] = []
+        skipped = []
+        for tile in tiles:
+            try:
+                images.append(self.cache[tile])
+            except UnreadableImage as error:
+                images.append(None)
+                skipped.append(str(error))
+        self.cache.release(map(self._tile, self.order.finished(draw)))
+        return tiles, images, skipped
+
+    def _tile(self, index: int) -> Tile:
+        dataset = bisect_right(self._ends, index)
+        return dataset, self._rows[dataset].item(index - self._ends[dataset])
+
+    def _mosaic(self, draw: SampleKey, random: np.random.Generator) -> Mosaic:
+        """One image, a mosaic of four, or a MixUp of two mosaics."""
+        settings, count = self.augmentation, 1
+        if settings.mosaic and draw.epochs_left > settings.mosaic_off_epochs:
+            count = 8 if random.random() < settings.mixup else 4
+        tiles, images, skipped = self.read_tiles(draw, count)
+
+        pixels, placements = compose(images[:4], self.size, settings.scale, settings.translate, random)
+        if count == 8:
+            other_pixels, other_placements = compose(images[4:], self.size, settings.scale, settings.translate, random)
+            share = random.beta(32, 32)
+            pixels = cv2.addWeighted(pixels, share, other_pixels, 1 - share, 0)
+            placements += other_placements
+
+        shown = [tile for tile, placement in zip(tiles, placements, strict=True) if placement]
+        placed = [placement for placement in placements if placement]
+        tile_boxes = np.array([placement.area for placement in placed], np.float32).reshape(-1, 4)
+        return Mosaic(pixels, self._placer.place(shown, placed), shown, tile_boxes, skipped)
+
+    def _with_vocabulary(self, mosaic: Mosaic, random: np.random.Generator) -> Sample:
+        """Draw the prompts, and leave out the regions whose class found no room among them."""
+        regions = mosaic.regions
+        vocabulary = self.vocabulary.sample(regions.datasets, regions.labels, mosaic.tiles, random)
+        (kept,) = ((regions.labels < 0) | (vocabulary.columns >= 0)).nonzero()
+        masks = None
+        if self.masks:
+            masks = np.zeros((len(kept), self.size // MASK_STRIDE, self.size // MASK_STRIDE), np.uint8)
+            for target, at in zip(masks, kept.tolist(), strict=True):
+                target[:] = regions.masks.get(at, 0)
+        return Sample(
+            pixels=mosaic.pixels,
+            colour=colour_matrix(self.augmentation.hsv, random),
+            boxes=regions.boxes[kept],
+            labels=vocabulary.columns[kept],
+            pseudo=regions.pseudo[kept],
+            masks=masks,
+            has_mask=np.array([at in regions.masks for at in kept.tolist()], bool),
+            prompt_ids=vocabulary.prompt_ids,
+            tile_boxes=mosaic.tile_boxes,
+            ignore_mask=vocabulary.ignore_mask,
+            skipped=mosaic.skipped,
+        )
+
+
+def _check_trainable(dataset: RegionTextDataset, usable: np.ndarray, masks: bool) -> None:
+    table = dataset.table
+    if not usable.any():
+        why = f"all {len(usable)} are crowds, empty or outside their image" if len(usable) else "none was found"
+        raise UserError(f"{table.source} has no box to train on: {why}. Run `openvocab inspect` on it.")
+    if masks and table.regions["mask"].null_count == len(usable):
+        raise UserError(f"The model predicts masks, and {table.source} has none.")
+    _ = dataset.image_root  # raises here, and not in a worker, if the images are missing
+
+
+def _repeats(table: AnnotationTable, threshold: float) -> np.ndarray:
+    repeats = np.ones(len(table), np.int32)
+    if threshold:
+        owners, labels = np.unique(
+            np.stack([table.regions["image"].to_numpy(), table.labels])[:, table.labels >= 0], axis=1
+        )
+        shares = np.bincount(labels) / len(table)
+        np.maximum.at(repeats, owners, np.ceil(np.sqrt(threshold / shares[labels])).astype(np.int32))
+    return repeats
+
+
+def _mirrored(sample: Sample) -> Sample:
+    def mirror(boxes: np.ndarray) -> np.ndarray:
+        mirrored = boxes.copy()
+        mirrored[:, 0::2] = sample.pixels.shape[1] - boxes[:, 2::-2]
+        return mirrored
+
+    return sample._replace(
+        pixels=cv2.flip(sample.pixels, 1, sample.pixels),
+        boxes=mirror(sample.boxes),
+        tile_boxes=mirror(sample.tile_boxes),
+        masks=None if sample.masks is None else sample.masks[:, :, ::-1],
+    )

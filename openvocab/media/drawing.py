@@ -1,0 +1,58 @@
+"""Detections as `supervision` holds them, and drawn on their image."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import cv2
+import numpy as np
+
+from openvocab.media.detections import ImageDetections
+
+_LEAST_NAMED_SHARE = 0.003
+
+
+def as_detections(found: ImageDetections, names: Sequence[str]) -> Any:
+    from supervision import Detections  # takes most of a second
+
+    data: dict[str, Any] = {"class_name": np.array([names[label] for label in found.labels], str)}
+    return Detections(found.boxes, found.masks, found.scores, found.labels.astype(int), data=data)
+
+
+def draw(image: np.ndarray, found: ImageDetections, names: Sequence[str], score_thr: float = 0.0) -> np.ndarray:
+    """A copy of the BGR image with the detections above `score_thr`. An annotation's score of 1 is not shown."""
+    import supervision
+
+    detections = as_detections(found, names)[np.flatnonzero(found.scores > score_thr)[::-1]]  # the best on top
+    texts = [
+        name if score == 1 else f"{name} {score:.2f}"
+        for name, score in zip(detections.data["class_name"], detections.confidence, strict=True)
+    ]
+    picture = image.copy()
+    if found.masks is not None:
+        picture = supervision.MaskAnnotator().annotate(picture, detections)
+    picture = supervision.BoxAnnotator(thickness=max(1, round(max(image.shape[:2]) / 320))).annotate(
+        picture, detections
+    )
+    return _write(picture, detections, texts)
+
+
+def draw_class_map(image: np.ndarray, labels: np.ndarray, names: Sequence[str]) -> np.ndarray:
+    """The image tinted in each pixel's class's colour, with the larger areas named. labels: (H, W), -1 for none."""
+    import supervision
+
+    colours = np.array([(0, 0, 0), *(each.as_bgr() for each in supervision.ColorPalette.DEFAULT.colors)], np.uint8)
+    picture = cv2.addWeighted(image, 0.4, colours[np.where(labels < 0, 0, 1 + labels % (len(colours) - 1))], 0.6, 0)
+    named = np.flatnonzero(np.bincount(labels[labels >= 0]) > _LEAST_NAMED_SHARE * labels.size)
+    areas = (np.pad(labels == label, 1).astype(np.uint8) for label in named)
+    middles = [cv2.minMaxLoc(cv2.distanceTransform(area, cv2.DIST_L2, 3))[3] * 2 for area in areas]
+    places = supervision.Detections(np.array(middles, float).reshape(-1, 4), class_id=named)
+    return _write(picture, places, [names[label] for label in named.tolist()])
+
+
+def _write(picture: np.ndarray, detections: Any, texts: list[str]) -> np.ndarray:
+    from supervision import Detections, LabelAnnotator
+
+    scale = max(0.3, max(picture.shape[:2]) / 1600)
+    lowered = np.maximum(detections.xyxy, [0, 25 * scale + 4, 0, 0])  # a text sits above its corner
+    detections = Detections(lowered, class_id=detections.class_id)
+    return LabelAnnotator(text_scale=scale, text_padding=2, smart_position=False).annotate(picture, detections, texts)

@@ -1,0 +1,112 @@
+"""The folded detector in PyTorch, on a CPU or a GPU."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from openvocab.errors import UserError
+from openvocab.hardware import choose_dtype
+from openvocab.inference.backend import Backend
+from openvocab.inference.candidates import Candidates, suppress_on_host
+from openvocab.inference.info import ModelInfo
+from openvocab.inference.masks import MaskInputs
+from openvocab.models.base import OpenVocabularyDetector
+from openvocab.models.device_detection import DeviceDetection
+from openvocab.models.device_masks import decode_masks_on_device
+from openvocab.text.encoders import weights_digest
+from openvocab.transfer import upload
+
+if TYPE_CHECKING:
+    from supervision import CompactMask
+
+
+def describe(model: OpenVocabularyDetector, classes: Sequence[str] = (), prompts: Sequence[str] = ()) -> ModelInfo:
+    return ModelInfo(
+        settings=model.settings,
+        masks=model.predicts_masks,
+        classes=list(classes),
+        prompts=[[prompt] for prompt in prompts],
+        identity=weights_digest(model.shared_weights()),
+        text_identity=model.text_encoder.identity,
+        learned=model.learned.rows(),
+        learned_width=model.learned.width,
+    )
+
+
+class TorchBackend(Backend):
+    """Runs a folded copy of `model`, on the device that `model` is on.
+
+    cuda_graphs: whether a GPU replays the network and NMS as a CUDA graph for each shape of a batch.
+    """
+
+    def __init__(
+        self,
+        model: OpenVocabularyDetector,
+        precision: str = "fp32",
+        info: ModelInfo | None = None,
+        cuda_graphs: bool = False,
+    ) -> None:
+        self.device, self.cuda_graphs = model.device, cuda_graphs
+        self.info, self.text_encoder = info or describe(model), model.text_encoder
+        self.network = model.folded()
+        if cuda_graphs and self.device.type != "cuda":
+            raise UserError(
+                f"CUDA graphs need an NVIDIA GPU, and the device is {self.device}. Leave out --cuda-graphs."
+            )
+        if cuda_graphs and not self.network.has_dense_path:
+            raise UserError(
+                f"CUDA graphs need a dense path (`forward_dense`), which this {type(model).__name__} lacks. "
+                "Leave out --cuda-graphs."
+            )
+        self.batch_size = 8 if self.device.type == "cuda" else 1
+        self.set_precision(precision)
+
+    def set_precision(self, precision: str) -> None:
+        # In inference fp16 is as fast as bf16, and has three more bits.
+        precision = "fp16" if self.device.type == "cuda" and precision == "auto" else precision
+        self.network.set_precision(choose_dtype(precision, self.device))
+        self._on_device = None
+        if self.device.type != "cpu":  # made anew, since earlier graphs would read the earlier weights
+            iou = self.info.settings.nms_iou
+            self._on_device = DeviceDetection(self.network, self.device, iou, self.cuda_graphs)
+
+    def encode(self, prompts: Sequence[str]) -> np.ndarray:
+        return self.text_encoder.embed(prompts)
+
+    @torch.inference_mode()
+    def fold(self, embeddings: np.ndarray) -> Any:
+        return self.network.fold(self.from_numpy(embeddings))
+
+    @torch.inference_mode()
+    def run(self, pixels: np.ndarray, vocabulary: Any, score_thr: float) -> Candidates:
+        return self.network(self.from_numpy(pixels), vocabulary, torch.tensor(float(score_thr)))
+
+    @torch.inference_mode()
+    def detect(
+        self, pixels: np.ndarray, vocabulary: Any, classes: Tensor, score_thr: float, limit: int
+    ) -> list[Candidates]:
+        if self._on_device is None:
+            return super().detect(pixels, vocabulary, classes, score_thr, limit)
+        return self._on_device(self.from_numpy(pixels), vocabulary, classes, score_thr, limit)
+
+    @torch.inference_mode()
+    def decode_masks(self, images: Sequence[MaskInputs]) -> list["CompactMask"]:
+        if self._on_device is None:
+            return super().decode_masks(images)
+        return decode_masks_on_device(images)
+
+    @torch.inference_mode()
+    def class_map(self, pixels: np.ndarray, vocabulary: Any) -> np.ndarray:
+        return self.to_numpy(self.network.class_map(self.from_numpy(pixels), vocabulary))
+
+    def suppress(self, boxes: Tensor, scores: Tensor, labels: Tensor, iou: float) -> Tensor:
+        return torch.from_numpy(suppress_on_host(boxes.numpy(), scores.numpy(), labels.numpy(), iou))
+
+    def from_numpy(self, array: np.ndarray) -> Tensor:
+        return upload(torch.from_numpy(array), self.device)
+
+    def to_numpy(self, array: Tensor) -> np.ndarray:
+        return (array.float() if array.is_floating_point() else array).cpu().numpy()

@@ -1,0 +1,117 @@
+import numpy as np
+import pytest
+import torch
+
+from openvocab import Detector
+from openvocab.apis.finetuning.job import choose_splits
+from openvocab.data.dataset import open_dataset
+from openvocab.data.results import Results
+from openvocab.data.table import AnnotationTable, Faults
+from openvocab.errors import UserError
+from openvocab.evaluation.mistakes import best_threshold, match
+from openvocab.models.loading import load_model
+from tests import datasets
+from tests.builders import assert_same_detections, picture, save_lively, write_config, yolo_config
+
+NAMES = ["<script>alert(1)</script>", 'it\'s {{$HOME:x}} "a" {{_base_.b}}']
+IMAGE = picture(200, 120)
+
+
+@pytest.fixture
+def data(tmp_path):
+    content = datasets.detection(tmp_path / "set/images", NAMES, count=10)
+    return datasets.write_json(tmp_path / "set/labels.json", content).parent
+
+
+def exact(model, prompts=None, **options):
+    return Detector(model, prompts, engine="torch", precision="fp32", **options)
+
+
+@pytest.mark.parametrize("modes", [["prompts"], ["extend", "extend"]])
+def test_other_prompts_give_identical_detections_afterwards(tmp_path, data, model_file, shapes, cli, modes):
+    before, model = sorted(data.rglob("*")), model_file
+    for number, mode in enumerate(modes):
+        options = ["--mode", mode, "--epochs", 2, "--work-dir", tmp_path / str(number), "--check", shapes]
+        status, _, errors = cli("finetune", model, data, *options)
+        assert status == 0, errors
+        model = tmp_path / f"{number}/model.safetensors"
+    assert sorted(data.rglob("*")) == before
+    assert exact(model).names == ["cat", "dog", "red bus", *NAMES]
+    for engine in ("torch", "auto"):
+        old, new = (Detector(each, ["cat", "dog"], engine=engine)(IMAGE) for each in (model_file, model))
+        assert_same_detections(new, old, pixels=0, score=0)
+    old, new = (exact(each, NAMES, score_thr=0.001)(IMAGE) for each in (model_file, model))
+    assert not np.array_equal(old.confidence, new.confidence)
+    assert cli("export", model, "--out", tmp_path / "a.onnx", "--prompts", *NAMES)[0] == 0
+    assert_same_detections(
+        Detector(tmp_path / "a.onnx", score_thr=0.001)(IMAGE)[:9],
+        exact(model, NAMES, score_thr=0.001, square=True)(IMAGE)[:9],
+    )
+
+    report = model.with_name("report.html").read_text()
+    assert "<script>" not in report
+    assert all(
+        text in report for text in ("&lt;script&gt;", "Open-vocabulary accuracy kept", "data:image/jpeg", "--score-thr")
+    )
+
+
+def test_full_mode_trains_masks_and_its_config_repeats_the_run(tmp_path, data, cli, refused, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    start = save_lively(tmp_path / "start.safetensors", yolo_config())
+    assert cli("finetune", start, data, "--epochs", 1, "--size", 64)[0] == 0
+    assert cli("train", "work_dirs/set-full/config.py", "--work-dir", "again")[0] == 0
+    first, again = (load_model(f"{folder}/model.safetensors") for folder in ("work_dirs/set-full", "again"))
+    torch.testing.assert_close(first.state, again.state, rtol=0, atol=0)
+    assert (first.classes, first.config["masks"], first.config["input_size"]) == (NAMES, True, 64)
+    assert "earlier run" in refused("finetune", start, data, "--work-dir", "work_dirs/set-full")
+    assert "inside the dataset" in refused("finetune", start, data, "--work-dir", data / "run")
+
+
+def test_a_config_starts_from_scratch(tmp_path, data, shapes, cli, refused):
+    config = write_config(tmp_path, shapes)
+    assert cli("finetune", config, data, "--epochs", 1, "--work-dir", tmp_path / "run")[0] == 0
+    assert Detector(tmp_path / "run/model.safetensors", engine="torch").names == NAMES
+    assert "needs a trained model" in refused("finetune", config, data, "--mode", "extend")
+
+
+def test_a_missing_validation_split_is_made_and_a_test_split_is_left_alone(data):
+    (data / "labels.json").rename(data / "valid.json")
+    (data / "test.json").write_text((data / "valid.json").read_text())
+    train, val = (open_dataset(**each).table for each in choose_splits(data, None)[0].values())
+    assert train.source == val.source == str(data / "valid.json")
+    assert (len(train), len(val)) == (8, 2)
+    assert sorted(train.images["id"].to_pylist() + val.images["id"].to_pylist()) == list(range(10, 20))
+
+
+def test_example_boxes_make_a_prompt_that_mixes_with_text_and_is_saved(tmp_path, model_file):
+    detector, box = exact(model_file, ["cat", "dog"], score_thr=0.001), [60, 30, 130, 100]
+    image = np.full((120, 200, 3), 114, np.uint8)
+    image[30:100, 60:130] = picture(70, 70)
+    before = exact(model_file, ["cat", "dog", "mine"], score_thr=0.001)(image)
+    detector.learn_prompt("mine", [(image, [box])])
+    found = detector(image)
+    assert detector.names == ["cat", "dog", "mine"]
+    assert_same_detections(*(each[each.class_id < 2][:5] for each in (found, before)), pixels=0, score=0)
+    assert found[found.class_id == 2].confidence.sum() != before[before.class_id == 2].confidence.sum()
+
+    detector.save_prompts(path := tmp_path / "prompts.safetensors")
+    assert_same_detections(exact(model_file, prompts_file=path, score_thr=0.001)(image), found, pixels=0, score=0)
+    with pytest.raises(UserError, match="learned with another model"):
+        exact(save_lively(tmp_path / "other.safetensors", yolo_config("v1")), prompts_file=path)
+    with pytest.raises(UserError, match="example box is empty"):
+        detector.learn_prompt("mine", [(image, [[60, 30, 20, 20]])])
+
+
+def test_the_best_threshold_counts_doubles_as_wrong_and_crowds_as_neither():
+    boxes = np.array([[0, 0, 10, 10], [20, 0, 10, 10], [40, 0, 10, 10], [60, 0, 40, 40]])
+    regions = {"image": [0] * 4, "label": [0] * 4, "box": boxes, "crowd": [0, 0, 0, 1]}
+    images = {"file": ["a", "b"], "width": [99, 99], "height": [99, 99]}
+    table = AnnotationTable.build("", "detection", {"name": ["a", "b"]}, images, regions, Faults())
+    scores = np.array([0.9, 0.8, 0.7, 0.6, 0.5, 0.4])
+    results = Results(np.array([0, 0, 0, 0, 0, 1]), np.array([0, 0, 0, 0, 1, 0]), scores, boxes[[0, 0, 3, 1, 2, 2]])
+    matches = match(table, results)
+    assert matches.wrong.tolist() == [False, True, False, False, True, True]
+    assert matches.found_at.tolist() == [0.9, 0.6, 0, np.inf]
+    assert best_threshold(scores, matches) == pytest.approx(
+        {"threshold": 0.6, "F1": 2 / 3, "precision": 2 / 3, "recall": 2 / 3}
+    )
