@@ -8,7 +8,7 @@ DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
 
 def choose_device(name: str | torch.device | None = None) -> torch.device:
-    """The named device, or the GPU if there is one."""
+    """Give the named device, or the GPU if there is one."""
     try:
         device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
     except RuntimeError as error:
@@ -41,7 +41,10 @@ def check_kernels(capability: tuple[int, int], architectures: list[str]) -> None
 
 
 def choose_dtype(precision: str, device: torch.device) -> torch.dtype:
-    """`auto` is the fastest type that the device runs natively; emulated bf16 is many times slower than fp32."""
+    """Give the type that a precision's name stands for.
+
+    precision: fp32, fp16, bf16, or auto for the fastest that `device` runs natively. Emulated bf16 is very slow.
+    """
     if precision in DTYPES:
         return DTYPES[precision]
     if precision != "auto":
@@ -49,3 +52,11 @@ def choose_dtype(precision: str, device: torch.device) -> torch.dtype:
     if device.type == "cuda":
         return torch.bfloat16 if torch.cuda.get_device_capability(device) >= (8, 0) else torch.float16
     return torch.bfloat16 if device.type == "cpu" and torch.cpu._is_avx512_bf16_supported() else torch.float32
+
+
+def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
+    """Give the context in which `device` computes in mixed precision. For float32 it turns autocast off.
+
+    Casts of weights are not cached, since a CUDA graph that is captured inside would keep stale ones.
+    """
+    return torch.autocast(device.type, dtype, enabled=dtype != torch.float32, cache_enabled=False)
