@@ -13,19 +13,18 @@ from mmengine.config import ConfigDict
 from mmengine.registry import MODELS
 from torch import Tensor, nn
 
-from edadet.backbone import TimmStages
+from edadet.backbone import STRIDES, TimmStages
 from edadet.boxes import corners
 from edadet.deformable import UnmaskedDeformableDETR
 from edadet.set_loss import SetLoss
 from openvocab import compat  # noqa: F401
 from openvocab.downloads import fetching
 from openvocab.loading.batch import Batch
+from openvocab.models.backbones import IMAGENET, build_backbone
 from openvocab.models.building import join_attention_inputs
 
 # isort: split
 from mmdet.models.detectors import DETR
-
-_MEAN, _DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
 class Proposals(NamedTuple):
@@ -58,23 +57,25 @@ class Proposals(NamedTuple):
 class Proposer(nn.Module):
     """Called with (B, 3, H, W) RGB in [0, 1], it gives `Proposals`.
 
-    backbone: has `channels`, and gives the four stages. width: of the queries.
+    backbone: the config of any that `build_backbone` takes.
+    width: of the queries.
     """
 
     exportable = True
     has_fixed_shapes = True  # whether its forward pass never waits for the device, as CUDA graphs require
 
-    def __init__(self, backbone: Any, width: int) -> None:
+    def __init__(self, backbone: dict[str, Any], width: int) -> None:
         super().__init__()
-        self.backbone, self.channels, self.width = backbone, backbone.channels, width
-        self.mean: Tensor
-        self.deviation: Tensor
-        self.register_buffer("mean", torch.tensor(_MEAN)[:, None, None], persistent=False)
-        self.register_buffer("deviation", torch.tensor(_DEVIATION)[:, None, None], persistent=False)
+        self.backbone, self.backbone_adapter = build_backbone(backbone, STRIDES, IMAGENET)
+        self.channels, self.width = self.backbone_adapter.channels, width
+
+    def init_backbone(self) -> None:
+        """Give the backbone the weights that its config asks for."""
+        self.backbone_adapter.init_weights_of(self.backbone)
 
     def stages(self, images: Tensor) -> list[Tensor]:
         dtype = next(self.backbone.parameters()).dtype
-        stages = self.backbone(((images - self.mean) / self.deviation).to(dtype))
+        stages = self.backbone_adapter(self.backbone, self.backbone_adapter.normalise(images).to(dtype))
         return stages if dtype == torch.float32 else [x.float() for x in stages]
 
     def loss(self, proposals: Proposals, batch: Batch) -> tuple[dict[str, Tensor], Tensor]:
@@ -83,11 +84,17 @@ class Proposer(nn.Module):
 
 
 class DetrProposer(Proposer):
-    """detr: MMDetection's detector, without a backbone of its own. loss: the fields of `SetLoss`."""
+    """Proposes with `detr`, which a subclass builds: MMDetection's detector, without a backbone of its own.
 
-    def __init__(self, backbone: Any, detr: Any, stages_used: int, loss: dict[str, Any] | None) -> None:
-        super().__init__(backbone, detr.embed_dims)
-        self.detr, self.stages_used, self.criterion = detr, stages_used, SetLoss(**loss or {})
+    stages_used: how many of the backbone's last stages it reads.
+    loss: the fields of `SetLoss`.
+    """
+
+    detr: Any
+
+    def __init__(self, backbone: dict[str, Any], width: int, stages_used: int, loss: dict[str, Any] | None) -> None:
+        super().__init__(backbone, width)
+        self.stages_used, self.criterion = stages_used, SetLoss(**loss or {})
 
     def objectness(self, logits: Tensor) -> Tensor:
         return logits[..., 0]
@@ -132,7 +139,7 @@ def _transformer_cfg(
 class DeformableProposer(DetrProposer):
     """Two-stage Deformable DETR with iterative box refinement, and one class.
 
-    backbone: the config of a module with `channels` that gives four stages.
+    backbone: the config of any that `build_backbone` takes.
     """
 
     def __init__(
@@ -146,8 +153,8 @@ class DeformableProposer(DetrProposer):
         dropout: float = 0.1,
         loss: dict[str, Any] | None = None,
     ) -> None:
-        stages = MODELS.build(backbone)
-        neck = {"in_channels": stages.channels[1:], "out_channels": width, "kernel_size": 1, "num_outs": 4}
+        super().__init__(backbone, width, 3, loss)
+        neck = {"in_channels": self.channels[1:], "out_channels": width, "kernel_size": 1, "num_outs": 4}
         head = {"num_classes": 1, "embed_dims": width, "loss_cls": {"type": "FocalLoss", "use_sigmoid": True}}
         decoder = _transformer_cfg(decoder_layers, width, hidden, dropout, self_attn_cfg={}, cross_attn_cfg={})
         parts = ConfigDict(
@@ -160,10 +167,10 @@ class DeformableProposer(DetrProposer):
         )
         detr = UnmaskedDeformableDETR(**parts, num_queries=queries)
         detr.pos_trans_fc = nn.Linear(512, 2 * width)  # MMDetection's fits only a width of 256
-        super().__init__(stages, detr, 3, loss)
+        self.detr = detr
 
     def init_weights(self) -> None:
-        self.backbone.init_weights()
+        self.init_backbone()
         self.detr.init_weights()
 
 
@@ -203,7 +210,8 @@ class PublicDetrProposer(DetrProposer):
             # The loss is unused. Its default would be changed in place, and then fail for a second model.
             bbox_head={"type": "DETRHead", "num_classes": 91, "loss_cls": {"type": "CrossEntropyLoss"}},
         )
-        super().__init__(TimmStages("resnet50"), DETR(**parts, num_queries=100), 1, loss)
+        super().__init__({"type": TimmStages, "name": "resnet50"}, 256, 1, loss)
+        self.detr = DETR(**parts, num_queries=100)
 
     def objectness(self, logits: Tensor) -> Tensor:
         return logits[..., :-1].logsumexp(-1) - logits[..., -1]

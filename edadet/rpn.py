@@ -25,7 +25,7 @@ class AnchorProposer(Proposer):
     has_fixed_shapes = False
 
     def __init__(self, backbone: dict[str, Any], queries: int = 300, width: int = 256) -> None:
-        super().__init__(MODELS.build(backbone), width)
+        super().__init__(backbone, width)
         self.queries = queries
         self.neck = MODELS.build({"type": "FPN", "in_channels": self.channels, "out_channels": width, "num_outs": 5})
         assigner = {"type": "MaxIoUAssigner", "pos_iou_thr": 0.7, "neg_iou_thr": 0.3, "min_pos_iou": 0.3}
@@ -53,7 +53,8 @@ class AnchorProposer(Proposer):
         )
 
     def init_weights(self) -> None:
-        for part in (self.backbone, self.neck, self.head):
+        self.init_backbone()
+        for part in (self.neck, self.head):
             part.init_weights()
 
     def forward(self, images: Tensor) -> Proposals:

@@ -30,7 +30,9 @@ def shrink(model, name):
     model.input_size = 64
     if model.text_encoder.type != "NoTextEncoder" and not name.endswith(("bert_frozen.py", "_tuned.py")):
         model.text_encoder = {"type": "HashTextEncoder"}
-    if model.type == "YOLOWorld" and name not in ("yolo_world/pretrain/v1_m.py", "yolo_world/pretrain/v2_xl.py"):
+    if model.type == "YOLOWorld" and model.backbone.type == "TimmBackbone":
+        model.backbone.update(name="resnet10t", pretrained=False)
+    elif model.type == "YOLOWorld" and name not in ("yolo_world/pretrain/v1_m.py", "yolo_world/pretrain/v2_xl.py"):
         model.backbone.update(widen_factor=0.25, deepen_factor=0.33)
     if model.type == "EdaDet":
         model.clip = {"type": "RandomDenseClip"}

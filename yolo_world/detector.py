@@ -1,4 +1,4 @@
-"""The detector: MMYOLO's backbone, a neck that may read the text, and the text-contrastive head."""
+"""The detector: a backbone, a neck that may read the text, and the text-contrastive head."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,17 +7,30 @@ import torch
 from mmengine.registry import MODELS
 from torch import Tensor, nn
 
+from openvocab import compat  # noqa: F401
 from openvocab.loading.batch import Batch
+from openvocab.models.backbones import UNIT_RGB, build_backbone
 from openvocab.models.base import OpenVocabularyDetector
+from openvocab.models.building import part_class
 from yolo_world.folding import FoldedYOLOWorld
 from yolo_world.head import Predictions
+from yolo_world.neck import Projections, TextGuidedNeck
+
+# isort: split
+from mmyolo.models.utils import make_divisible
+
+STRIDES = (8, 16, 32)
 
 
 @MODELS.register_module()
 class YOLOWorld(OpenVocabularyDetector):
-    """The backbone's config states the size; the neck and the head follow it.
+    """Detects the objects that prompts describe, by comparing each anchor's embedding with theirs.
 
-    neck: a neck with a `guides` method reads the text, as RepVLPAN does. Any other is called with the features alone.
+    backbone: any that `build_backbone` takes.
+    neck: it has the backbone's `widen_factor` and `deepen_factor` unless it states its own. See `TextGuidedNeck`.
+    bbox_head: its width follows the neck's.
+    loss: the arguments of `RegionTextLoss`.
+    The other arguments are `OpenVocabularyDetector`'s.
     """
 
     scope = "mmyolo"
@@ -34,31 +47,49 @@ class YOLOWorld(OpenVocabularyDetector):
         **kwargs: Any,
     ) -> None:
         super().__init__(extensions=extensions, **kwargs)
-        self.backbone = MODELS.build(backbone)
-        channels = [256, 512, backbone.get("last_stage_out_channels", 1024)]
-        widths = {"in_channels": channels, "widen_factor": backbone.get("widen_factor", 1.0)}
+        strides = bbox_head.get("featmap_strides", STRIDES)
+        self.backbone, self.backbone_adapter = build_backbone(backbone, strides, UNIT_RGB)
         text = {"text_width": self.text_encoder.dim}
-        with MODELS.switch_scope_and_registry(None) as registry:
-            reads_text = hasattr(registry.get(neck["type"]), "guides")
-        depth = {"out_channels": channels, "deepen_factor": backbone.get("deepen_factor", 1.0)}
-        self.neck = MODELS.build(widths | depth | (text if reads_text else {}) | neck)
-        self.bbox_head = MODELS.build(
-            widths | text | {"extensions": extensions, "masks": self.predicts_masks} | bbox_head
-        )
+        neck = _sized_neck(neck, backbone) | {"type": part_class(neck["type"], MODELS)}
+        self.reads_text = issubclass(neck["type"], TextGuidedNeck)
+        self.neck = MODELS.build(text | neck if self.reads_text else neck)
+        neck_widths = [make_divisible(each, neck["widen_factor"]) for each in neck["in_channels"]]
+        self.projections = Projections(self.backbone_adapter.channels, neck_widths)
+        out_channels = neck["out_channels"]
+        head_defaults = {
+            "in_channels": [out_channels] * len(strides) if isinstance(out_channels, int) else out_channels,
+            "widen_factor": neck["widen_factor"],
+            "extensions": extensions,
+            "masks": self.predicts_masks,
+        }
+        self.bbox_head = MODELS.build(text | head_defaults | bbox_head)
         self.criterion = MODELS.build({"type": "RegionTextLoss"} | (loss or {}))
+
+    def init_weights(self) -> None:
+        self.backbone_adapter.init_weights_of(self.backbone)
+        self.backbone.is_init = True  # so that MMEngine passes over it
+        super().init_weights()
 
     def mask_layers(self) -> list[nn.Module]:
         return [self.bbox_head.seg_preds, self.bbox_head.proto_pred] if self.predicts_masks else []
+
+    def compiled_parts(self) -> list[nn.Module]:
+        return [self.backbone, self.neck, self.bbox_head]
 
     def extension_heads(self) -> list[nn.Module]:
         return list(self.bbox_head.extensions)
 
     def predictions(self, images: Tensor, embeddings: Tensor) -> Predictions:
-        """Unfolded. images: (B, 3, H, W) RGB in [0, 1]. embeddings: (B, P, width)."""
-        prompts, features = self.learned.split(embeddings), self.backbone(images)
+        """Run the unfolded model, as training does.
+
+        images: (B, 3, H, W) RGB in [0, 1].
+        embeddings: (B, P, width) of each image's prompts.
+        """
+        prompts = self.learned.split(embeddings)
+        features = self.projections(self.backbone_adapter(self.backbone, self.backbone_adapter.normalise(images)))
         # What is learned for a prompt stays out of the neck, where it would change the scores of the others.
         text = prompts.text if not self.text_encoder.frozen else prompts.text.detach()
-        maps = self.neck(features, self.neck.guides(text)) if hasattr(self.neck, "guides") else self.neck(features)
+        maps = self.neck(features, self.neck.guides(text)) if self.reads_text else self.neck(features)
         return self.bbox_head(maps, prompts)
 
     def loss(self, batch: Batch) -> dict[str, Tensor]:
@@ -68,7 +99,7 @@ class YOLOWorld(OpenVocabularyDetector):
 
     def folded(self) -> FoldedYOLOWorld:
         blank = torch.from_numpy(self.text_encoder.embed([""]))
-        return FoldedYOLOWorld(self.backbone, self.neck, self.bbox_head, self.learned, blank)
+        return FoldedYOLOWorld(self, blank)
 
     def adapt_state(self, state: dict[str, Tensor]) -> dict[str, Tensor]:
         """A CSP layer that has lost its text branch keeps the columns of `final_conv` that read the others."""
@@ -78,3 +109,10 @@ class YOLOWorld(OpenVocabularyDetector):
             if gate in state and gate not in own and key in state:
                 state[key] = state[key][:, : own[key].shape[1]]
         return state
+
+
+def _sized_neck(neck: dict[str, Any], backbone: dict[str, Any]) -> dict[str, Any]:
+    """Complete the neck's config with YOLOv8's channels, and with the size factors that the backbone's config has."""
+    channels = neck.get("in_channels", [256, 512, backbone.get("last_stage_out_channels", 1024)])
+    factors = {key: backbone.get(key, 1.0) for key in ("widen_factor", "deepen_factor")}
+    return {"in_channels": channels, "out_channels": channels} | factors | neck

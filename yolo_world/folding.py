@@ -3,20 +3,27 @@
 from collections.abc import Sequence
 from copy import deepcopy
 from functools import partial, reduce
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from mmcv.cnn import ConvModule
 from torch import Tensor, nn
 from torch.nn import functional
 
+from openvocab import compat  # noqa: F401
 from openvocab.inference.candidates import MAX_CANDIDATES, Candidates, DenseCandidates
+from openvocab.models.backbones import UNIT_RGB, PixelNorm
 from openvocab.models.base import FoldedDetector
-from openvocab.models.learned import LearnedPrompts
 from openvocab.models.topk import Pairs, best_first, best_pairs, merge_pairs, take_rows
 from yolo_world.contrast import TextMap
-from yolo_world.head import YOLOWorldHead, by_anchor, cell_anchors, decode_boxes
+from yolo_world.head import by_anchor, cell_anchors, decode_boxes
 from yolo_world.sparse import branch_at
+
+# isort: split
+from mmyolo.models.backbones import YOLOv5CSPDarknet, YOLOv8CSPDarknet
+
+if TYPE_CHECKING:
+    from yolo_world.detector import YOLOWorld
 
 TRAINING_VOCABULARY = 80  # shorter ones were padded with the blank, so the neck expects it
 _GROUPS, _PROMPTS_COUNTED = 32, 1280
@@ -24,10 +31,25 @@ _LOGITS_AT_ONCE = 3 << 25  # enough for 8 images of 640 pixels and 1,203 prompts
 
 
 def fuse_batch_norms(module: nn.Module) -> None:
+    """Merge each `ConvModule`'s BatchNorm into its convolution, if that is a plain one and comes just before."""
     for block in module.modules():
-        if isinstance(block, ConvModule) and isinstance(block.norm, nn.modules.batchnorm._BatchNorm):
+        if not isinstance(block, ConvModule) or not isinstance(block.norm, nn.modules.batchnorm._BatchNorm):
+            continue
+        if type(block.conv) is nn.Conv2d and block.order[:2] == ("conv", "norm"):
             block.conv = nn.utils.fuse_conv_bn_eval(block.conv, block.norm)
             setattr(block, block.norm_name, nn.Identity())
+
+
+def fold_pixel_norm(backbone: nn.Module, pixel_norm: PixelNorm) -> bool:
+    """Make the backbone read BGR bytes if that is exact, and say whether it was.
+
+    It is where the pixels go straight into one convolution, and have no mean, which would change its zero padding.
+    """
+    if type(backbone) not in (YOLOv5CSPDarknet, YOLOv8CSPDarknet) or pixel_norm != UNIT_RGB:
+        return False
+    stem = backbone.get_parameter("stem.conv.weight")
+    stem.copy_(stem.flip(1) / 255)
+    return True
 
 
 def products(features: Tensor, weights: Tensor) -> Tensor:
@@ -78,35 +100,40 @@ class FoldedClassifier(nn.Module):
 
 
 class FoldedYOLOWorld(FoldedDetector):
-    """blank: (1, D) the embedding of the empty prompt."""
+    """A copy of YOLO-World for inference, with its BatchNorms fused and its text path in `fold`.
+
+    detector: what is copied. It is left as it is.
+    blank: (1, D) the embedding of the empty prompt.
+    """
 
     has_dense_path = True
 
     @torch.no_grad()
-    def __init__(
-        self, backbone: nn.Module, neck: Any, head: YOLOWorldHead, learned: LearnedPrompts, blank: Tensor
-    ) -> None:
+    def __init__(self, detector: "YOLOWorld", blank: Tensor) -> None:
         super().__init__()
-        self.head: Any
-        self.backbone, self.neck, self.head = deepcopy((backbone, neck, head))
+        self.backbone, self.backbone_adapter = deepcopy((detector.backbone, detector.backbone_adapter))
+        self.projections, self.neck, self.head = deepcopy((detector.projections, detector.neck, detector.bbox_head))
         self.eval()  # MMYOLO's modules return nothing from it
         fuse_batch_norms(self)
         self.classifiers: Any = nn.ModuleList(map(FoldedClassifier, self.head.cls_preds, self.head.cls_contrasts))
         del self.head.cls_preds, self.head.cls_contrasts
-        self.split, self.blank = learned.split, blank.to(learned.zeros.device)
-        stem = next(each for each in self.backbone.modules() if isinstance(each, nn.Conv2d))
-        stem.weight.copy_(stem.weight.flip(1) / 255)  # it now reads BGR bytes
+        self.split, self.blank, self.reads_text = detector.learned.split, blank.to(detector.device), detector.reads_text
+        self.reads_bytes = fold_pixel_norm(self.backbone, self.backbone_adapter.pixel_norm)
+        # A transformer's trace holds the padding and the position embeddings of one image size.
+        self.takes_any_shape = not any(isinstance(each, nn.LayerNorm) for each in self.backbone.modules())
         self.dtype = torch.float32
         self.requires_grad_(False).to(memory_format=torch.channels_last)
 
     def set_precision(self, dtype: torch.dtype) -> None:
         self.dtype = dtype
-        self.to(dtype)
+        for part in self.children():
+            if part is not self.backbone_adapter:  # the pixels' mean and deviation stay exact
+                part.to(dtype)
 
     def fold(self, embeddings: Tensor) -> dict[str, Tensor]:
         prompts = self.split(embeddings)
         vocabulary: dict[str, Tensor] = {}
-        if hasattr(self.neck, "guides"):
+        if self.reads_text:
             count = torch.as_tensor(embeddings.shape[0])
             text = torch.cat([prompts.text, self.blank])[: count + (count < TRAINING_VOCABULARY).long()]
             vocabulary |= self.neck.guides(text[None].to(self.dtype))
@@ -120,8 +147,12 @@ class FoldedYOLOWorld(FoldedDetector):
         return {name: value.to(self.dtype).contiguous() for name, value in vocabulary.items()}
 
     def maps(self, pixels: Tensor, vocabulary: dict[str, Tensor]) -> Sequence[Tensor]:
-        features = self.backbone(pixels.permute(0, 3, 1, 2).to(self.dtype))
-        return self.neck(features, vocabulary) if hasattr(self.neck, "guides") else self.neck(features)
+        """Give the neck's (B, C, H, W) map for each level. The arguments are those of `forward`."""
+        inputs = pixels.permute(0, 3, 1, 2)
+        if not self.reads_bytes:
+            inputs = self.backbone_adapter.normalise(inputs.float().flip(1) / 255)
+        features = self.projections(self.backbone_adapter(self.backbone, inputs.to(self.dtype)))
+        return self.neck(features, vocabulary) if self.reads_text else self.neck(features)
 
     def class_features(self, level: int, x: Tensor) -> dict[str, Tensor]:
         """Give one level's (B, H, W, K) features, each under the name of the vocabulary's weights for it."""

@@ -1,7 +1,7 @@
 """RepVL-PAN (section 3.3): YOLOv8's neck, with text guiding the image features and the image updating the text."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 from mmcv.cnn import ConvModule
@@ -21,6 +21,38 @@ from openvocab.errors import UserError
 HEAD_WIDTH = 32
 _PRODUCTS_A_TILE = {"cpu": 1 << 19}  # what stays in a core's cache
 _PRODUCTS_ELSEWHERE = 1 << 27
+
+
+@runtime_checkable
+class TextGuidedNeck(Protocol):
+    """A neck that reads the text. It is built with `text_width`, and called with the features and its guides.
+
+    Any other neck is called with the features alone, as MMYOLO's are.
+    """
+
+    def guides(self, text: Tensor) -> dict[str, Tensor]:
+        """Compute all that depends on the (B, P, D) text alone. Inference does so once for a vocabulary."""
+
+
+class Projections(nn.ModuleList):
+    """Brings each of a backbone's maps to the neck's width, with a 1×1 convolution where the two differ.
+
+    channels, widths: the backbone's and the neck's, for each level.
+    """
+
+    def __init__(self, channels: Sequence[int], widths: Sequence[int]) -> None:
+        if len(channels) != len(widths):
+            raise UserError(
+                f"The neck has {len(widths)} `in_channels`, and the head {len(channels)} `featmap_strides`."
+            )
+        layers = {"norm_cfg": {"type": "BN", "momentum": 0.03, "eps": 0.001}, "act_cfg": {"type": "SiLU"}}
+        super().__init__(
+            nn.Identity() if given == wanted else ConvModule(given, wanted, 1, **layers)
+            for given, wanted in zip(channels, widths, strict=True)
+        )
+
+    def forward(self, maps: Sequence[Tensor]) -> list[Tensor]:
+        return [project(x) for project, x in zip(self, maps, strict=True)]
 
 
 def split_heads(x: Tensor) -> Tensor:

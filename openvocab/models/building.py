@@ -33,6 +33,16 @@ def build_detector(config: Mapping[str, Any]) -> OpenVocabularyDetector:
             raise UserError(f"The model's config does not fit its parts: {error}") from error
 
 
+def part_class(name: str | type, registry: Registry) -> type:
+    """Find a part in the current scope of `registry`, or else in that of any OpenMMLab package."""
+    with registry.switch_scope_and_registry(None) as scoped:
+        kind = scoped.get(name) if isinstance(name, str) else name
+    kind = kind or _registered(name)
+    if kind is None:
+        raise UserError(f"{name!r} is not a model part that an installed package registers.")
+    return kind
+
+
 def storable(config: Any) -> Any:
     """A model's config as plain JSON values."""
     if isinstance(config, Mapping):
@@ -83,6 +93,12 @@ def join_attention_inputs(state: dict[str, Tensor]) -> dict[str, Tensor]:
     return state
 
 
+def describe_mismatches(mismatches: Mapping[str, Sequence[str]]) -> str:
+    """Give a sentence that names a few keys of each kind of mismatch. It is empty if there are none."""
+    found = [f"{kind}: {some_of(keys, 3)}" for kind, keys in mismatches.items() if keys]
+    return f"Keys {'; '.join(found)}." if found else ""
+
+
 def load_state(
     model: OpenVocabularyDetector,
     state: dict[str, Tensor],
@@ -107,9 +123,9 @@ def load_state(
         "of another shape": [key for key in unfilled if key in state],
         "unexpected": [key for key in state if key not in wanted and not any(text in key for text in dropped)],
     }
-    if found := [f"{kind}: {some_of(keys, 3)}" for kind, keys in mismatches.items() if keys]:
+    if found := describe_mismatches(mismatches):
         raise UserError(
-            f"{source} does not fit the model. Keys {'; '.join(found)}. "
+            f"{source} does not fit the model. {found} "
             "Use the config of its architecture, or list the modules in `load_fresh` and `load_dropped`."
         )
     model.load_state_dict(wanted | fitting)

@@ -8,7 +8,7 @@ import torch
 from openvocab.errors import UserError
 from openvocab.files import PathLike
 from openvocab.models.model_file import SavedModel
-from openvocab.models.pickles import read_pickle
+from openvocab.models.pickles import is_safetensors, read_pickle
 from openvocab.plugins import named_model, plugins
 
 
@@ -21,9 +21,7 @@ def load_model(model: PathLike) -> SavedModel:
         raise UserError(f"{path} is an export, and this needs the model that it was made from.")
     if path.is_dir():
         raise UserError(f"{path} is a folder. Name the model file in it, such as model.safetensors.")
-    with path.open("rb") as file:
-        is_safetensors = file.read(9)[8:] == b"{"
-    return SavedModel.read(path) if is_safetensors else load_checkpoint(path)
+    return SavedModel.read(path) if is_safetensors(path) else load_checkpoint(path)
 
 
 def load_checkpoint(path: Path) -> SavedModel:

@@ -6,6 +6,7 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
+import safetensors.torch
 import torch
 
 from openvocab.errors import UserError
@@ -32,6 +33,25 @@ _IGNORED_NAMES = [
     "numpy.ndarray",
     *(f"numpy.{core}.multiarray.{name}" for core in ("core", "_core") for name in ("_reconstruct", "scalar")),
 ]
+
+
+def is_safetensors(path: Path) -> bool:
+    """Tell a safetensors file from a pickle by its content: a length of 8 bytes, and then JSON."""
+    with path.open("rb") as file:
+        return file.read(9)[8:] == b"{"
+
+
+def read_weights(path: Path) -> dict[str, torch.Tensor]:
+    """Read the named tensors of a safetensors file, a saved state dict, or another project's training checkpoint."""
+    try:
+        content = safetensors.torch.load_file(path) if is_safetensors(path) else read_pickle(path)
+    except (OSError, safetensors.SafetensorError) as error:
+        raise UserError(f"{path} could not be read ({error}). Check the path, or get the file again.") from error
+    if isinstance(content, dict):
+        content = content.get("state_dict", content.get("model", content))
+    if not isinstance(content, dict) or not any(map(torch.is_tensor, content.values())):
+        raise UserError(f"{path} holds no weights. Name a state dict, or a checkpoint that has one.")
+    return {str(key).removeprefix("module."): value for key, value in content.items() if torch.is_tensor(value)}
 
 
 def read_pickle(path: Path) -> Any:
