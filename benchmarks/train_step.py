@@ -11,7 +11,7 @@ from benchmarks import rivals
 from benchmarks.generated import write_annotations, write_images
 from benchmarks.timing import describe_machine, median_times, report
 from openvocab.data.dataset import open_dataset
-from openvocab.engine.optimizer import FusedExpMomentumEMA
+from openvocab.engine.ema import FusedExpMomentumEMA
 from openvocab.engine.step import TrainStep
 from openvocab.hardware import choose_device
 from openvocab.loading.batch import collate

@@ -133,6 +133,7 @@ class Rehearsal(TorchDispatchMode):
             "torch.Event": mock.Mock(),
             "torch.accelerator.current_stream": mock.Mock(),
             "torch.cuda._lazy_init": lambda: None,
+            "torch.cuda.synchronize": mock.Mock(),
             "torch.cuda.Stream": mock.Mock(),
             "torch.cuda.current_stream": mock.Mock(),
             "torch.cuda.stream": lambda _: nullcontext(),

@@ -1,13 +1,18 @@
 """Commands that run a config."""
 
-from argparse import ArgumentParser
+from argparse import SUPPRESS, ArgumentParser
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from openvocab.cli.arguments import MODEL_HELP, add_data, add_size, command
+from openvocab.cli.arguments import MODEL_HELP, Commands, add_data, add_size, command
+from openvocab.errors import UserError
+
+if TYPE_CHECKING:
+    from mmengine.config import Config
 
 
-def add_commands(commands: Any) -> None:
+def add_commands(commands: Commands) -> None:
     parser = _config_command(commands, train)
     parser.add_argument("--resume", metavar="CKPT", nargs="?", const=True, help="default: the latest, if there is one")
     parser.add_argument("--amp", action="store_true", help="mixed precision, even if the config asks for fp32")
@@ -29,19 +34,34 @@ def add_commands(commands: Any) -> None:
     parser.add_argument("--check-images", metavar="DIR", type=Path, help="the folder of that dataset's images")
 
 
-def _config_command(commands: Any, run: Any) -> ArgumentParser:
+def _config_command(commands: Commands, run: Callable[..., None]) -> ArgumentParser:
     parser = command(commands, run)
     parser.add_argument("config", metavar="CONFIG", type=Path)
     parser.add_argument("--work-dir", metavar="D", type=Path, help="default: work_dirs/ and the config's name")
+    parser.add_argument(
+        "--launcher", choices=["none", "pytorch", "slurm"], help="default: the one that started the job"
+    )
+    # torch.distributed.launch passes it, and sets LOCAL_RANK too.
+    parser.add_argument("--local-rank", "--local_rank", help=SUPPRESS)
     parser.add_argument("--cfg-options", metavar="K=V", nargs="+", action="extend", help="changes to the config")
     return parser
 
 
-def train(config: Path, work_dir: Path | None, cfg_options: list[str] | None, resume: Any, amp: bool) -> None:
+def _read_config(config: Path, cfg_options: list[str] | None, launcher: str | None, local_rank: str | None) -> "Config":
+    from openvocab.engine import jobs, launch
+
+    if launcher == "none" and launch.find_launcher() != "none":
+        raise UserError("--launcher is none, but this process is one of several. Leave the option out.")
+    settings = jobs.read_config(config, cfg_options)
+    settings.launcher = launcher  # not the config's: a dumped one has that of the run that wrote it
+    return settings
+
+
+def train(work_dir: Path | None, resume: str | bool | None, amp: bool, **options: Any) -> None:
     """Train from a config."""
     from openvocab.engine import jobs, launch
 
-    settings = jobs.read_config(config, cfg_options)
+    settings = _read_config(**options)
     settings.resume = resume or settings.get("resume", False)
     if amp and settings.optim_wrapper.get("precision") == "fp32":
         settings.optim_wrapper.precision = "auto"
@@ -49,11 +69,11 @@ def train(config: Path, work_dir: Path | None, cfg_options: list[str] | None, re
     launch.leave_job()
 
 
-def test(config: Path, model: str, work_dir: Path | None, cfg_options: list[str] | None, show_dir: str | None) -> None:
+def test(model: str, work_dir: Path | None, show_dir: str | None, **options: Any) -> None:
     """Score a model on a config's test data."""
     from openvocab.engine import jobs, launch
 
-    settings = jobs.read_config(config, cfg_options)
+    settings = _read_config(**options)
     if show_dir:
         settings.test_cfg.show_dir = show_dir
     jobs.test(settings, model, work_dir)

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from mmengine.runner import Runner
 from mmengine.runner.checkpoint import weights_to_cpu
 
 from openvocab.errors import UserError
@@ -16,8 +17,11 @@ from openvocab.models.pickles import read_pickle
 _RESUMED_NOTES = ("keep_ckpt_ids", "best_score", "best_ckpt", "last_ckpt")
 
 
-def gather_checkpoint(runner: Any, meta: dict[str, Any], optimizer: bool = True) -> dict[str, Any]:
-    """In MMEngine's layout: with a moving average, `state_dict` holds it and `ema_state_dict` the raw weights."""
+def gather_checkpoint(runner: Runner, meta: dict[str, Any], optimizer: bool = True) -> dict[str, Any]:
+    """Collect a runner's state, in MMEngine's layout.
+
+    With a moving average, `state_dict` holds that, and `ema_state_dict` the raw weights.
+    """
     notes = runner.message_hub.runtime_info
     checkpoint = {
         "openvocab": runner.saved_model({}).description(),
@@ -35,6 +39,7 @@ def gather_checkpoint(runner: Any, meta: dict[str, Any], optimizer: bool = True)
 
 
 def write_checkpoint(path: Path, checkpoint: dict[str, Any]) -> None:
+    """Write a checkpoint whole, or not at all."""
     with atomic_path(path) as partial, partial.open("wb") as file:
         try:
             torch.save(checkpoint, file)
@@ -43,6 +48,7 @@ def write_checkpoint(path: Path, checkpoint: dict[str, Any]) -> None:
 
 
 def read_checkpoint(path: Path) -> dict[str, Any]:
+    """Read one of our training checkpoints."""
     checkpoint = read_pickle(path)
     if not isinstance(checkpoint, dict) or not {"openvocab", "optimizer"} <= checkpoint.keys():
         raise UserError(f"{path} is no training checkpoint of openvocab. To start from its weights, set `load_from`.")
@@ -51,12 +57,13 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
 
 
 def latest_checkpoint(folder: Path) -> Path | None:
-    """By the time in the file, which copying a folder leaves alone."""
+    """Find a folder's newest checkpoint by the time in the file, which copying a folder leaves alone."""
     paths = [path for pattern in ("epoch_*.pth", "iter_*.pth") for path in folder.glob(pattern)]
     return max(paths, key=lambda path: read_checkpoint(path)["meta"]["time"], default=None)
 
 
-def restore_checkpoint(runner: Any, checkpoint: dict[str, Any]) -> None:
+def restore_checkpoint(runner: Runner, checkpoint: dict[str, Any]) -> None:
+    """Put a runner into the state that a checkpoint holds."""
     meta, steps = checkpoint["meta"], len(runner.train_dataloader)
     if meta["steps_an_epoch"] != steps:
         raise UserError(
@@ -65,7 +72,7 @@ def restore_checkpoint(runner: Any, checkpoint: dict[str, Any]) -> None:
         )
     runner.call_hook("after_load_checkpoint", checkpoint=checkpoint)
     runner.detector.load_state_dict(checkpoint["state_dict"])
-    runner.train_loop._epoch, runner.train_loop._iter = meta["epoch"], meta["iter"]
+    runner.train_loop.resume_after(meta["iter"], meta["epoch"])
     runner.set_randomness(**runner._randomness_cfg | {"seed": meta["seed"]})
     runner.message_hub.update_info_dict(checkpoint["notes"])
     runner.optim_wrapper.load_state_dict(checkpoint["optimizer"])

@@ -1,8 +1,5 @@
 """Reading a config, and running it as a training or a test job."""
 
-import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -12,17 +9,23 @@ from mmengine.hooks import Hook
 from mmengine.runner import Runner
 
 from openvocab import compat  # noqa: F401
-from openvocab.engine.launch import find_launcher, join_job, wait_for_ranks
+from openvocab.engine.config_checks import check_settings, explaining_config_mistakes
+from openvocab.engine.launch import choose_launcher, join_job, wait_for_ranks
 from openvocab.engine.runner import OpenVocabRunner
 from openvocab.errors import UserError
 from openvocab.files import CONFIGS, PathLike
 
 _jobs_started = count(1)
-_TRAINING_KEYS = ["train_dataloader", "train_cfg", "optim_wrapper", "param_scheduler", "resume", "trainable"]
+_TRAINING_KEYS = ["train_dataloader", "train_cfg", "optim_wrapper", "param_scheduler", "resume", "trainable", "compile"]
+_TRAINING_HOOKS = ["EMAHook", "EarlyStoppingHook"]  # they need a training loop, even before a test
 
 
 def read_config(path: PathLike, options: list[str] | None = None) -> Config:
-    """path: a file, or one of ours as `configs/...` from any folder. options: KEY=VALUE texts that change it."""
+    """Read a config, and refuse the settings that would do nothing.
+
+    path: a file, or one of ours as `configs/...` from any folder.
+    options: KEY=VALUE texts that change it.
+    """
     parts = Path(path).parts
     found = next(filter(Path.is_file, (Path(path), CONFIGS.joinpath(*parts[parts[:1] == ("configs",) :]))), None)
     if found is None:
@@ -35,11 +38,15 @@ def read_config(path: PathLike, options: list[str] | None = None) -> Config:
         config.merge_from_dict({key: DictAction._parse_iterable(value) for key, value in changes.items()})
     except (SyntaxError, NameError, ImportError, TypeError, KeyError, AttributeError, AssertionError) as error:
         raise UserError(f"The config {path} could not be read: {error}") from error
+    check_settings(config, changes)
     return config
 
 
 def default_work_dir(config: Path) -> Path:
-    """Named after the config. One of ours adds its group, as in `coco_finetune_m`, since their names repeat."""
+    """The work folder that is named after a config.
+
+    One of ours adds its group, as in `coco_finetune_m`, since their names repeat.
+    """
     path, ours = config.resolve().with_suffix(""), CONFIGS.resolve()
     parts = path.relative_to(ours).parts[1:] if path.is_relative_to(ours) else ()
     return Path("work_dirs", "_".join(parts) or path.name)
@@ -58,47 +65,38 @@ class _WaitForRanksHook(Hook):
 
 
 def build_runner(config: Config, work_dir: PathLike | None = None, device: str | None = None) -> OpenVocabRunner:
-    """device: by default a GPU if there is one."""
+    """Join the other ranks and build the runner. device: by default a GPU if there is one."""
     config.work_dir = str(work_dir or config.get("work_dir") or default_work_dir(Path(config.filename or "run")))
     # MMEngine keeps one logger for a name and a second, and a process may run several jobs.
     config.setdefault("experiment_name", f"{Path(config.work_dir).name}_{next(_jobs_started)}")
-    config.launcher = find_launcher()
+    config.launcher = choose_launcher(config.get("launcher"))
     dist_cfg = config.get("env_cfg", {}).get("dist_cfg", {})
-    join_job(
-        config.launcher, device=device, **{key: dist_cfg[key] for key in ("timeout", "backend") if key in dist_cfg}
-    )
+    join_job(config.launcher, device=device, **dist_cfg)
     runner = OpenVocabRunner.from_cfg(config)
     runner.register_hook(_WaitForRanksHook())
     return runner
 
 
-@contextmanager
-def _explaining_config_mistakes() -> Iterator[None]:
-    """Parts are built as the job goes on, so a misspelt key or type shows only then."""
-    try:
-        yield
-    except (TypeError, KeyError) as error:
-        if not re.search(
-            r"(__init__|open_dataset)\(\) (got an unexpected|missing)|is not in the .* registry", str(error)
-        ):
-            raise
-        raise UserError(f"The config does not fit its parts: {error}") from error
-
-
-@_explaining_config_mistakes()
+@explaining_config_mistakes()
 def train(config: Config, work_dir: PathLike | None = None, device: str | None = None) -> OpenVocabRunner:
+    """Run a config's training, and return the finished runner."""
     runner = build_runner(config, work_dir, device)
     runner.train()
     return runner
 
 
-@_explaining_config_mistakes()
+@explaining_config_mistakes()
 def test(
     config: Config, model: PathLike, work_dir: PathLike | None = None, device: str | None = None
 ) -> dict[str, Any]:
-    """The whole of `model` must fit the config, whatever its training was allowed to leave out."""
+    """Score a MODEL on a config's test data.
+
+    The whole of `model` must fit the config, whatever its training was allowed to leave out.
+    """
     for key in (*_TRAINING_KEYS, "val_dataloader", "val_cfg", "val_evaluator", "load_fresh", "load_dropped"):
         config.pop(key, None)
-    config.custom_hooks = [hook for hook in config.get("custom_hooks", ()) if hook.get("type") != "EMAHook"]
+    config.custom_hooks = [
+        hook for hook in config.get("custom_hooks", ()) if str(hook.get("type")).split(".")[-1] not in _TRAINING_HOOKS
+    ]
     config.load_from = str(model)
     return build_runner(config, work_dir, device).test()

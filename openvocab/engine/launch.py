@@ -18,10 +18,25 @@ _PORTS_BETWEEN_STEPS = 1009  # so that a job's second step does not get the port
 
 
 def find_launcher() -> str:
-    """As MMEngine names them. A Slurm allocation alone is no launcher: the tasks must come from srun."""
+    """The launcher that started this process, as MMEngine names them.
+
+    A Slurm allocation alone is no launcher: the tasks must come from srun.
+    """
     if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
         return "pytorch"
     return "slurm" if int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1 else "none"
+
+
+def choose_launcher(named: str | None) -> str:
+    """The launcher that started this process. named: what `--launcher` says, which must agree."""
+    found = find_launcher()
+    if named == "pytorch" and found != named:
+        raise UserError("The launcher is pytorch, but RANK and WORLD_SIZE are not set. Start the job with torchrun.")
+    if named == "slurm" and "SLURM_PROCID" not in os.environ:
+        raise UserError("The launcher is slurm, but SLURM_PROCID is not set. Start the job with srun.")
+    if named not in (None, "none", "pytorch", "slurm"):
+        raise UserError(f"The launcher is {named}. Use pytorch for torchrun, or slurm for srun.")
+    return found
 
 
 def join_job(launcher: str, timeout: int = 1800, backend: str | None = None, device: str | None = None) -> torch.device:
@@ -114,6 +129,7 @@ def wait_for_ranks() -> None:
 
 
 def leave_job() -> None:
+    """Disconnect from the other ranks."""
     if distributed.is_initialized():
         _long_wait_group_of.cache_clear()
         distributed.destroy_process_group()

@@ -1,20 +1,26 @@
 """MMEngine's runner, with strict and safe loading, atomic saving, and distributed training on CPUs too."""
 
 from collections.abc import Callable
+from contextlib import closing
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
+from mmengine.config import Config
 from mmengine.device import get_device
 from mmengine.dist import broadcast, broadcast_object_list, get_backend, get_world_size, master_only
-from mmengine.hooks import CheckpointHook
+from mmengine.hooks import CheckpointHook, Hook
+from mmengine.logging import MMLogger
 from mmengine.model import convert_sync_batchnorm, is_model_wrapper, revert_sync_batchnorm
+from mmengine.optim import OptimWrapper
 from mmengine.registry import MODEL_WRAPPERS
 from mmengine.runner import Runner
 from torch import Tensor, nn
 
 from openvocab import compat  # noqa: F401
-from openvocab.engine import checkpoints, evaluation_loop, optimizer, train_loop  # noqa: F401
+from openvocab.engine import checkpoints, ema, evaluation_loop, optimizer, param_groups, schedulers, train_loop  # noqa: F401
+from openvocab.engine.config_checks import SETTINGS
+from openvocab.engine.console import ConsoleHook, use_plain_console
 from openvocab.engine.launch import long_wait_group, wait_for_ranks
 from openvocab.engine.loader import build_datasets
 from openvocab.errors import UserError
@@ -28,22 +34,33 @@ Value = TypeVar("Value")
 
 
 class OpenVocabRunner(Runner):
-    """Besides MMEngine's, it reads these keys of a config.
+    """Runs a config's training or test. Besides MMEngine's keys, it reads these.
 
     load_from: any MODEL. load_fresh, load_dropped: see `load_state`.
     resume: True for the work folder's latest checkpoint if there is one, or a checkpoint's path.
     trainable: see `OpenVocabularyDetector.train_only`.
-    compile: whether to `torch.compile` the parts of the model.
+    compile: True, or the arguments of `torch.compile`, for `OpenVocabularyDetector.compiled_parts`.
     cuda_graphs: whether CUDA graphs run each batch's forward and backward pass.
     sync_bn: True for our `SyncBatchNorm`, or one of MMEngine's names, which apply only on GPUs.
     """
 
     @property
     def detector(self) -> OpenVocabularyDetector:
+        """The model, without DDP's wrapper."""
         return self.model.module if is_model_wrapper(self.model) else self.model
 
+    def build_logger(self, log_level: int | str = "INFO", **kwargs: Any) -> MMLogger:
+        logger = super().build_logger(log_level, **kwargs)
+        use_plain_console(logger)
+        return logger
+
+    def _substrings(self, key: str) -> list[str]:
+        """A setting that lists substrings of parameter names. One alone need not be in a list."""
+        value = self.cfg.get(key) or []
+        return [value] if isinstance(value, str) else list(value)
+
     def build_model(self, model: dict[str, Any]) -> OpenVocabularyDetector:
-        """With its weights, since they may bring a text tower that DDP and the moving average must see."""
+        """Build the detector with its weights, which may bring a text tower that DDP and the average must see."""
         self._checkpoint = self._from_first_rank(self._find_checkpoint)
         start = None
         if self._checkpoint:
@@ -59,12 +76,12 @@ class OpenVocabRunner(Runner):
         if self._train_loop is not None and not self._checkpoint:
             detector.init_weights()
         if start:
-            exceptions = [self.cfg.get(key, ()) for key in ("load_fresh", "load_dropped") if not self._checkpoint]
+            exceptions = [self._substrings(key) for key in ("load_fresh", "load_dropped") if not self._checkpoint]
             load_state(detector, start.state, start.source, *exceptions)
         self._kept_classes: dict[str, str] = {}
         if self.cfg.get("trainable"):
             self._kept_classes = dict(zip(start.classes, start.prompts, strict=True)) if start else {}
-            detector.train_only(self.cfg.trainable)
+            detector.train_only(self._substrings("trainable"))
         return detector.to(memory_format=torch.channels_last)
 
     def _training_prompts(self) -> list[str]:
@@ -76,7 +93,7 @@ class OpenVocabRunner(Runner):
         return checkpoints.read_checkpoint(Path(path)) if path else None
 
     def _from_first_rank(self, read: Callable[[], Value]) -> Value:
-        """Other nodes need not have the file."""
+        """Read on rank 0 and send the result to all, since other nodes need not have the file."""
         shared: list[Any] = [None]
         try:
             shared[0] = read() if self.rank == 0 else None
@@ -111,25 +128,37 @@ class OpenVocabRunner(Runner):
             {"type": "MMDistributedDataParallel", "module": model} | options | (model_wrapper_cfg or {})
         )
 
-    def register_hook(self, hook: Any, priority: Any = None) -> None:
+    def register_hook(self, hook: Hook | dict[str, Any], priority: str | int | None = None) -> None:
         super().register_hook(hook, priority)
         for each in self.hooks:
             if isinstance(each, CheckpointHook) and each.max_keep_ckpts == 1:
                 each.max_keep_ckpts = 2  # it deletes the oldest before it writes the newest
 
+    @master_only
     def dump_config(self) -> None:
-        """Never over the config itself, which may lie in the work folder."""
+        """Write the resolved settings into the work folder, unless the config itself lies there."""
         if not self.cfg.filename or Path(self.cfg.filename).parent.resolve() != Path(self.work_dir).resolve():
-            super().dump_config()
+            settings = Config({name: value for name, value in self.cfg.items() if name in SETTINGS})
+            settings.dump(Path(self.work_dir, Path(self.cfg.filename or f"{self.timestamp}.py").name))
 
     def _init_model_weights(self) -> None:
         """`build_model` has done it, and DDP has sent the result to every rank."""
 
     def _maybe_compile(self, target: str) -> None:
-        if self.cfg.get("compile"):
-            for name, module in self.detector.named_modules():
-                if name.endswith(("backbone", "neck", "bbox_head")):
-                    module.compile()
+        if options := self.cfg.get("compile"):
+            for part in self.detector.compiled_parts():
+                part.compile(**({} if options is True else options))
+
+    def scale_lr(self, optim_wrapper: OptimWrapper, auto_scale_lr: dict[str, Any] | None = None) -> None:
+        """Scale the rates by the images of an optimizer step. MMEngine's own rule leaves out accumulation."""
+        if not auto_scale_lr or not auto_scale_lr.get("enable"):
+            return
+        if "base_batch_size" not in auto_scale_lr:
+            raise UserError("`auto_scale_lr` needs the `base_batch_size` that the config's rate is meant for.")
+        total, base = self.train_dataloader.plan.total_batch, auto_scale_lr["base_batch_size"]
+        for group in optim_wrapper.param_groups:
+            group["lr"] *= total / base
+        self.logger.info(f"The learning rate is scaled by {total} / {base} images a step.")
 
     def load_or_resume(self) -> None:
         if self._checkpoint:
@@ -138,23 +167,36 @@ class OpenVocabRunner(Runner):
 
     @master_only
     def save_checkpoint(
-        self, out_dir: str, filename: str, *_: Any, meta: dict[str, Any], save_optimizer: bool = True, **__: Any
+        self, out_dir: str, filename: str, *_: object, meta: dict[str, Any], save_optimizer: bool = True, **__: Any
     ) -> None:
         checkpoints.write_checkpoint(Path(out_dir, filename), checkpoints.gather_checkpoint(self, meta, save_optimizer))
 
     def saved_model(self, state: dict[str, Tensor]) -> SavedModel:
+        """A state with this run's model config and class names."""
         known = self.train_dataloader.dataset.metainfo
         classes = self._kept_classes | dict(zip(known["classes"], known["prompts"], strict=True))
         return SavedModel(self.model_config, state, list(classes), list(classes.values()))
 
     def train(self) -> nn.Module:
-        """Ends in `model.safetensors`, with the moving average's weights if there is one."""
-        model = super().train()
+        """Train, and write `model.safetensors`, with the moving average's weights if there is one."""
+        with self._console():
+            model = super().train()
         if self.rank == 0:
             path = Path(self.work_dir, "model.safetensors")
             self.saved_model(checkpoints.gather_checkpoint(self, {}, optimizer=False)["state_dict"]).write(path)
-            self.logger.info(f"The model is in {path}")
+            self.logger.info(f"The model is {path}\nThe log is {self.logger.log_file}")
         return model
+
+    def test(self) -> dict[str, float]:
+        with self._console():
+            metrics = super().test()
+        self.logger.info(f"The metrics are in {Path(self.work_dir, 'metrics.json')}\nThe log is {self.logger.log_file}")
+        return metrics
+
+    def _console(self) -> closing[ConsoleHook]:
+        hook = ConsoleHook()
+        self.register_hook(hook)
+        return closing(hook)
 
 
 def _check_graphs_apply(model: OpenVocabularyDetector) -> None:

@@ -19,7 +19,9 @@ from openvocab.transfer import sum_over_ranks, upload
 
 
 class StepResult(NamedTuple):
-    """losses: this rank's share of each; their sum over the ranks is the step's. All tensors are on the device.
+    """What a step did. Its tensors are on the device.
+
+    losses: this rank's share of each; their sum over the ranks is the step's.
     grad_norm: before clipping. If it is not finite, the step has changed nothing.
     skipped: a message for each image that could not be read.
     """
@@ -48,7 +50,11 @@ class TrainStep:
         ]
 
     def __call__(self, batches: Iterable[Batch], seed: int) -> StepResult:
-        """batches: on the host. seed: for dropout, the same on every rank."""
+        """Take one step.
+
+        batches: this rank's, on the host.
+        seed: for dropout, the same on every rank.
+        """
         if self.detector.normalises_by_step:
             batches = self._with_step_counts(list(batches))
         earlier_statistics = torch.cat(self._statistics) if self._statistics else None
@@ -65,6 +71,9 @@ class TrainStep:
             statistics = statistics.where(grad_norm.isfinite() & statistics.isfinite(), earlier_statistics)
             torch._foreach_copy_(self._statistics, statistics.split([len(each) for each in self._statistics]))
         return StepResult(totals, grad_norm, skipped)
+
+    def close(self) -> None:
+        """Free what must not outlive the process group."""
 
     def _with_step_counts(self, batches: list[Batch]) -> list[Batch]:
         totals = upload(torch.stack([batch.box_counts() for batch in batches]).sum(0), self.detector.device)
@@ -101,6 +110,9 @@ class GraphedTrainStep(TrainStep):
         self._graphs = GraphedFunction(self._forward_and_backward, self.detector.device)
         self._host_group = long_wait_group() if self.world_size > 1 else None
 
+    def close(self) -> None:
+        self._graphs.close()
+
     def _add_gradient(self, batch: Batch, is_last: bool) -> dict[str, Tensor]:
         shape = *batch.tile_boxes.shape[:2], batch.prompt_ids.shape[1]
         if batch.ignore_mask is None:
@@ -113,7 +125,7 @@ class GraphedTrainStep(TrainStep):
         batch = self.detector.to_device(batch.pad(*largest[:2])).fixed_shapes()
         if largest[2:] != smallest[2:]:  # the numbers of tiles or of prompts differ, which is rare
             return self._graphs.run_eagerly(batch)
-        return self._graphs(batch, batch.pixels.shape)
+        return self._graphs(batch, (batch.pixels.shape, shape))  # a new shape may make `compile` run again
 
     def _update(self) -> Tensor:
         if self.world_size > 1:

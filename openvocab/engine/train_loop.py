@@ -4,6 +4,7 @@ import math
 import signal
 import threading
 import time
+from collections import deque
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from itertools import chain
@@ -11,7 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 from mmengine.registry import LOOPS
-from mmengine.runner import EpochBasedTrainLoop
+from mmengine.runner import EpochBasedTrainLoop, Runner
 
 from openvocab.engine.launch import wait_for_ranks
 from openvocab.engine.loader import TrainingLoader
@@ -38,8 +39,10 @@ class _StepReport(NamedTuple):
 class TrainLoop(EpochBasedTrainLoop):
     """Reads each step's losses only after the next step is queued, so that the GPU always has work.
 
-    Hooks therefore get the losses of the step before, except in a run's first step and in an epoch's last.
+    Hooks therefore get the losses of the step before. In a run's first step, they get its own.
 
+    max_epochs, max_iters: the run's length. `max_iters` counts optimizer steps, and takes the place of `max_epochs`.
+        The last epoch is then cut short, and `val_interval` still counts epochs.
     max_unreadable: the run stops when more than this share of samples had an image that could not be read.
     max_bad_steps: it stops when this many steps in a row had a loss or gradient that is not finite.
     The other arguments are EpochBasedTrainLoop's.
@@ -47,32 +50,50 @@ class TrainLoop(EpochBasedTrainLoop):
 
     _epoch: int
     _iter: int
+    _max_iters: int
 
     def __init__(
-        self, runner: Any, dataloader: Any, max_unreadable: float = 0.05, max_bad_steps: int = 30, **kwargs: Any
+        self,
+        runner: Runner,
+        dataloader: dict[str, Any],
+        max_epochs: int | None = None,
+        max_iters: int | None = None,
+        max_unreadable: float = 0.05,
+        max_bad_steps: int = 30,
+        **kwargs: Any,
     ) -> None:
-        super().__init__(runner, TrainingLoader(runner.detector, **dataloader), **kwargs)
+        if (length := max_epochs if max_iters is None else max_iters) is None or length < 1:
+            raise UserError("train_cfg needs a `max_epochs` or a `max_iters` of at least 1.")
+        loader = TrainingLoader(runner.detector, **dataloader)
+        super().__init__(runner, loader, math.ceil(max_iters / len(loader)) if max_iters else max_epochs, **kwargs)
+        self._max_iters = max_iters or self._max_iters
         self.max_unreadable, self.max_bad_steps = max_unreadable, max_bad_steps
         self._got_sigterm = self._any_rank_got_sigterm = False
         self._samples = self._unreadable = self._bad_steps = 0
         self._seconds_waited = 0.0
         self._reported: set[str] = set()
         self._unread: list[_StepReport] = []
-        self._log_values: dict[str, float] = {}
+        self._log_values: deque[dict[str, float]] = deque(maxlen=2)  # of the last two steps that were read
+
+    def resume_after(self, steps: int, epochs: int) -> None:
+        """Continue after this many steps and finished epochs. An epoch that `max_iters` cut short goes on."""
+        is_finished = steps >= self._max_iters
+        self._iter, self._epoch = steps, epochs if is_finished else min(epochs, steps // len(self.dataloader))
 
     def run(self) -> torch.nn.Module:
         runner, samples, plan = self.runner, self.dataloader.dataset, self.dataloader.plan
+        precision = str(runner.optim_wrapper.dtype).removeprefix("torch.")
         for line in samples.summary():
             runner.logger.info(line)
         runner.logger.info(
             f"A step is {plan.total_batch} images: {plan.world_size} processes × {plan.accumulation} batches × "
-            f"{plan.batch_size}, in {runner.optim_wrapper.dtype}"
+            f"{plan.batch_size}, in {precision} on {runner.detector.device}"
         )
         runner.detector.prepare_training(samples.vocabulary.prompts, runner.detector.device)
         kind = GraphedTrainStep if runner.cfg.get("cuda_graphs") else TrainStep
         self._step = kind(runner.model, runner.optim_wrapper, plan.accumulation)
         self._batches = self.dataloader.stream(runner.seed, self._iter, self._max_epochs)
-        with closing(self._batches), self._noticing_sigterm():
+        with closing(self._step), closing(self._batches), self._noticing_sigterm():
             return super().run()
 
     def run_epoch(self) -> None:
@@ -81,8 +102,10 @@ class TrainLoop(EpochBasedTrainLoop):
         runner.model.train()
         for history in runner.message_hub.log_scalars.values():
             history.max_length = _LOGGED_STEPS
-        for index in range(self._iter - self._epoch * steps, steps):
-            self._run_step(index, is_last=index == steps - 1)
+        start = self._epoch * steps
+        indices = range(self._iter - start, min(steps, self._max_iters - start))
+        for index in indices:
+            self._run_step(index, is_last=index == indices[-1])
             if self._any_rank_got_sigterm:
                 self._save_and_exit()
         runner.call_hook("after_train_epoch")
@@ -96,10 +119,13 @@ class TrainLoop(EpochBasedTrainLoop):
         runner.call_hook("before_train_iter", batch_idx=index, data_batch=first)
         batches = chain(first, (self._next_batch() for _ in range(plan.accumulation - 1)))
         self._unread.append(self._share(self._step(batches, seed=hash((runner.seed, self._iter)))))
-        self._read_reports(leave=0 if is_last or not self._log_values else 1)
+        leave = 0 if is_last or not self._log_values else 1  # an epoch's checkpoint must know of all its bad steps
+        self._read_reports(leave)
+        log_values = self._log_values[-1 if leave else 0]
         seconds = time.perf_counter() - started
         speed = {"images/s": plan.total_batch / seconds, "data_wait": self._seconds_waited / seconds}
-        runner.call_hook("after_train_iter", batch_idx=index, data_batch=first, outputs=self._log_values | speed)
+        outputs = {name: torch.tensor(value) for name, value in (log_values | speed).items()}  # as hooks expect
+        runner.call_hook("after_train_iter", batch_idx=index, data_batch=first, outputs=outputs)
         self._iter += 1
 
     def _next_batch(self) -> Batch:
@@ -124,10 +150,8 @@ class TrainLoop(EpochBasedTrainLoop):
             self._any_rank_got_sigterm |= signals > 0
             self._count_unreadable(round(unreadable))
             self._count_bad_steps(grad_norm + sum(losses))
-            self._log_values = {"loss": sum(losses), **dict(zip(report.loss_names, losses, strict=True))}
-            self._log_values["grad_norm"] = grad_norm
-            if self._unreadable:
-                self._log_values["unreadable"] = self._unreadable
+            values = {"loss": sum(losses), **dict(zip(report.loss_names, losses, strict=True)), "grad_norm": grad_norm}
+            self._log_values.append(values | ({"unreadable": self._unreadable} if self._unreadable else {}))
 
     def _count_unreadable(self, count: int) -> None:
         self._samples += self.dataloader.plan.total_batch

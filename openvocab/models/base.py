@@ -8,7 +8,7 @@ from mmengine.model import BaseModel
 from mmengine.registry import MODELS
 from torch import Tensor, nn
 
-from openvocab.errors import UserError
+from openvocab.errors import UserError, suggestion
 from openvocab.inference.candidates import Candidates, DenseCandidates
 from openvocab.inference.info import Settings
 from openvocab.loading.batch import Batch
@@ -24,11 +24,19 @@ class FoldedDetector(nn.Module):
     has_dense_path = False  # whether it implements `forward_dense`. If not, a GPU runs `forward`.
 
     def fold(self, embeddings: Tensor) -> dict[str, Tensor]:
-        """All that is constant for a vocabulary. embeddings: (P, width) as `OpenVocabularyDetector.embeddings`."""
+        """Compute all that is constant for a vocabulary.
+
+        embeddings: (P, width), as `OpenVocabularyDetector.embeddings` gives them.
+        """
         raise NotImplementedError
 
     def forward(self, pixels: Tensor, vocabulary: dict[str, Tensor], score_thr: Tensor) -> Candidates:
-        """pixels: (B, H, W, 3) uint8 BGR. vocabulary: from `fold`. score_thr: a scalar."""
+        """Find the pairs of a box and a prompt that score above the threshold, before NMS.
+
+        pixels: (B, H, W, 3) uint8 BGR.
+        vocabulary: from `fold`.
+        score_thr: a scalar.
+        """
         raise NotImplementedError
 
     def forward_dense(
@@ -76,9 +84,7 @@ class OpenVocabularyDetector(BaseModel):
 
     scope = "mmengine"  # the OpenMMLab registry that the config's parts are looked up in
     sums_over_batch = False  # whether the loss grows with the batch, or is its mean
-    normalises_by_step = (
-        False  # whether `loss` reads `Batch.step_counts`, for which a step's batches are gathered first
-    )
+    normalises_by_step = False  # whether `loss` reads `Batch.step_counts`, so that a step's batches are gathered
     has_fixed_shapes = False  # whether `loss` needs only `Batch.fixed_shapes` and never waits, as CUDA graphs require
     finetuning = FinetuningDefaults()
 
@@ -99,10 +105,12 @@ class OpenVocabularyDetector(BaseModel):
 
     @property
     def device(self) -> torch.device:
+        """Where the weights are."""
         return self.learned.zeros.device
 
     @property
     def trains_masks(self) -> bool:
+        """Whether batches need masks."""
         return any(each.requires_grad for layer in self.mask_layers() for each in layer.parameters())
 
     def mask_layers(self) -> list[nn.Module]:
@@ -112,6 +120,11 @@ class OpenVocabularyDetector(BaseModel):
     def extension_heads(self) -> list[nn.Module]:
         """The module for each of `extensions`. A detector that has none cannot be extended."""
         return []
+
+    def compiled_parts(self) -> list[nn.Module]:
+        """The modules that a config's `compile` applies to."""
+        others = self.text_encoder, self.learned, self.data_preprocessor
+        return [each for each in self.children() if each not in others]
 
     def prefixes(self, modules: Sequence[nn.Module]) -> list[str]:
         """What the names of these submodules' weights start with."""
@@ -124,16 +137,18 @@ class OpenVocabularyDetector(BaseModel):
         return [value for name, value in state if not name.startswith(own) and not name.endswith("num_batches_tracked")]
 
     def loss(self, batch: Batch) -> dict[str, Tensor]:
+        """Compute the scalar losses of a batch on the model's device, by name. Their sum is minimised."""
         raise NotImplementedError
 
     def folded(self) -> FoldedDetector:
+        """Make a copy for inference, which later training leaves alone."""
         raise NotImplementedError
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         return self.loss(batch)
 
     def prepare_training(self, prompts: Sequence[str], device: torch.device) -> None:
-        """prompts: what the batches' `prompt_ids` index."""
+        """Fix the list of prompts that the batches' `prompt_ids` index. Call it once the model is on `device`."""
         self.text_encoder.prepare_training(prompts, device)
         self.learned.prepare_training(prompts, device)
 
@@ -142,22 +157,24 @@ class OpenVocabularyDetector(BaseModel):
         return batch._replace(text=self.text_encoder.look_up(batch.prompt_ids.numpy())).to(self.device)
 
     def embeddings(self, batch: Batch) -> Tensor:
-        """(B, P, width): each prompt's text embedding and then its learned part. `learned.split` parts them."""
+        """Give each prompt's text embedding and then its learned part, as (B, P, width). `learned.split` parts them."""
         looked_up = batch.text or self.text_encoder.look_up(batch.prompt_ids.cpu().numpy())
         text = self.text_encoder(*(upload(each, self.device) for each in looked_up))
         return torch.cat([text, self.learned(batch.prompt_ids)], -1)
 
     def adapt_state(self, state: dict[str, Tensor]) -> dict[str, Tensor]:
-        """A state from another configuration, with what carries over exactly brought to this model's shapes."""
+        """Bring a state from another configuration to this model's shapes, where that is exact."""
         return self.learned.adapt_state(state, "learned.")
 
-    def train_only(self, texts: Sequence[str]) -> None:
-        """Freeze every parameter and BatchNorm statistic whose name contains none of `texts`."""
+    def train_only(self, substrings: Sequence[str]) -> None:
+        """Freeze every parameter and BatchNorm statistic whose name contains none of `substrings`."""
         names = [name for name, _ in self.named_parameters()]
-        if unknown := [text for text in texts if not any(text in name for name in names)]:
-            raise UserError(f"`trainable` names {unknown[0]!r}, and no parameter of the model has that in its name.")
+        for substring in substrings:
+            if not any(substring in name for name in names):
+                advice = suggestion(substring, {part for name in names for part in name.split(".")})
+                raise UserError(f"`trainable` names {substring!r}, which is in no parameter's name.{advice}")
         for name, parameter in self.named_parameters():
-            parameter.requires_grad_(parameter.requires_grad and any(text in name for text in texts))
+            parameter.requires_grad_(parameter.requires_grad and any(each in name for each in substrings))
         self._frozen_modules = [
             module
             for module in self.modules()

@@ -61,6 +61,11 @@ class GraphedFunction(Generic[Inputs, Outputs]):
         torch.cuda.current_stream().wait_stream(self._stream)
         return outputs
 
+    def close(self) -> None:
+        """Free the graphs now. NCCL cannot destroy a communicator while a graph holds one of its collectives."""
+        torch.cuda.synchronize(self.device)
+        self._captures.clear()
+
     def _capture(self, inputs: Inputs) -> _Capture[Outputs]:
         static, graph = tree_map_only(Tensor, Tensor.clone, inputs), torch.cuda.CUDAGraph()
         # Other threads, such as the one that pins batches, go on calling CUDA meanwhile.

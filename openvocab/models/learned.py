@@ -9,7 +9,9 @@ from torch.nn import functional
 
 
 class PromptParts(NamedTuple):
-    """text: (..., D) as the encoder gave it.
+    """The parts of some prompts' embeddings.
+
+    text: (..., D) as the encoder gave it.
     classes: (..., D) the text plus its learned offset: what objects are compared with.
     bias: (...) added to the prompt's logit.
     extension: (..., E) its weights on the features of added heads.
@@ -33,24 +35,28 @@ class LearnedPrompts(nn.Module):
         self._rows = torch.zeros(0, dtype=torch.long)
 
     def prepare_training(self, prompts: Sequence[str], device: torch.device) -> None:
+        """Fix the list of prompts that `forward`'s ids index."""
         rows = {name: row for row, name in enumerate(self.names)}
         self._rows = torch.tensor([rows.get(prompt, len(rows)) for prompt in prompts], device=device)
 
     def forward(self, prompt_ids: Tensor) -> Tensor:
+        """Look up the (..., width) rows of (...) prompts."""
         if self.weight is None:
             return self.zeros[0].expand(*prompt_ids.shape, -1)
         return functional.embedding(self._rows[prompt_ids], torch.cat([self.weight, self.zeros]))
 
     def rows(self) -> dict[str, list[float]]:
+        """Each learned prompt's row, by name."""
         return {} if self.weight is None else dict(zip(self.names, self.weight.tolist(), strict=True))
 
     def split(self, embeddings: Tensor) -> PromptParts:
+        """Part embeddings that are a text embedding followed by a row."""
         width = self.text_width
         text, offset = embeddings[..., :width], embeddings[..., width : 2 * width]
         return PromptParts(text, text + offset, embeddings[..., 2 * width], embeddings[..., 2 * width + 1 :])
 
     def adapt_state(self, state: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:
-        """New names and new heads come after the old ones, and start at zero."""
+        """Pad a state's table with zeros for new names and new heads, which come after the old ones."""
         if self.weight is None:
             return state
         old = state.get(prefix + "weight", torch.zeros(0, self.width))

@@ -6,6 +6,7 @@ import torch
 from mmengine.hooks import Hook
 
 from openvocab.engine import jobs
+from openvocab.engine.step import TrainStep
 from openvocab.errors import UserError
 from openvocab.loading.batch import size_class
 from openvocab.models.loading import load_model
@@ -116,6 +117,15 @@ def test_whole_steps_never_wait_after_the_first_and_end_in_the_cpus_weights(tmp_
     assert gpu.replays == (11 if graphs else 0)
     assert all(value.isfinite().all() for value in found.values())
     torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-4)
+
+
+def test_hooks_get_every_steps_loss_one_step_late(tmp_path, shapes, monkeypatch):
+    computed, logged, step = [], [], TrainStep.__call__
+    monkeypatch.setattr(TrainStep, "__call__", lambda *a, **k: computed.append(step(*a, **k)) or computed[-1])
+    monkeypatch.setattr(WaitsOfSteps, "after_train_iter", lambda *_, outputs, **__: logged.append(outputs["loss"]))
+    train(tmp_path / "cpu", shapes, None, "train_cfg.max_epochs=2")
+    losses = [sum(each.losses.values()) for each in computed]
+    torch.testing.assert_close(logged, [losses[0], *losses[:-1]], equal_nan=True)
 
 
 def test_edadets_whole_steps_wait_at_most_twice_a_batch(tmp_path, shapes):

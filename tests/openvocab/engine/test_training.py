@@ -10,7 +10,8 @@ from mmyolo.models.layers import ExpMomentumEMA
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from openvocab.engine import jobs
-from openvocab.engine.optimizer import FusedExpMomentumEMA, WarmupLinearLR
+from openvocab.engine.ema import FusedExpMomentumEMA
+from openvocab.engine.schedulers import WarmupLinearLR
 from openvocab.models.building import build_detector
 from openvocab.models.loading import load_model
 from tests.builders import HashTextEncoder, save_lively, write_config, yolo_config
@@ -136,7 +137,7 @@ def test_every_parameter_is_optimised_and_warm_up_never_exceeds_a_groups_rate():
         assert groups[parameter]["weight_decay"] == (
             0 if name.endswith(("bias", "bn.weight", "norm.weight", "scale")) else 0.2
         )
-    scheduler, factors = WarmupLinearLR(wrapper, warmup=0.1, end=100), []
+    scheduler, factors = WarmupLinearLR(wrapper, warmup=0.1, end=100, by_epoch=False), []
     for _ in range(100):
         factors.append([group["lr"] / group["initial_lr"] for group in wrapper.optimizer.param_groups])
         wrapper.step()

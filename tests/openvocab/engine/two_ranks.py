@@ -58,6 +58,7 @@ def last_step(model, kind, images, gpu=None):
     assert waits == []
     optimizer.register_step_pre_hook(lambda *_: seen.append(gradient_and_statistics(detector)))
     step([batch_of(images, STEPS - 1)], 0)
+    step.close()
     return seen[0]
 
 
