@@ -93,7 +93,7 @@ def _slurm_variables() -> dict[str, str]:
     return {
         "RANK": slurm["SLURM_PROCID"],
         "WORLD_SIZE": slurm["SLURM_STEP_NUM_TASKS"],
-        "LOCAL_RANK": "0" if sees_one_gpu else slurm.get("SLURM_LOCALID", ""),
+        "LOCAL_RANK": "0" if sees_one_gpu else slurm.get("SLURM_LOCALID", "0"),
         "MASTER_ADDR": slurm.get("MASTER_ADDR") or _first_slurm_node(),
         "MASTER_PORT": slurm.get("MASTER_PORT") or str(_SLURM_PORTS[number % len(_SLURM_PORTS)]),
     }

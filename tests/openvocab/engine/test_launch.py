@@ -103,7 +103,7 @@ def test_mmengine_takes_our_device(join, monkeypatch, tmp_path, shapes):
 def test_finetune_runs_on_the_named_device(cli, refused, monkeypatch, tmp_path, shapes, model_file):
     arguments = ["finetune", model_file, shapes, "--work-dir", tmp_path, "--epochs", 1, "--size", 64, "--device"]
     assert "no device cuda:1" in refused(*arguments, "cuda:1")
-    for module in ("engine.launch", "finetuning.job", "hardware"):  # any step that chose for itself would fail
+    for module in ("engine.launch", "apis.finetuning.job", "hardware"):  # any step that chose for itself would fail
         monkeypatch.setattr(f"openvocab.{module}.choose_device", torch.device)
     assert cli(*arguments, "cpu", "--mode", "prompts")[0] == 0
 
