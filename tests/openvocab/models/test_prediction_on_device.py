@@ -16,13 +16,13 @@ from openvocab.data.dataset import open_dataset
 from openvocab.errors import UserError
 from openvocab.evaluation.evaluator import Evaluator
 from openvocab.extras import import_quietly
-from openvocab.inference import device_detection, device_masks
 from openvocab.inference.candidates import Candidates, DenseCandidates
 from openvocab.inference.letterbox import Letterbox
 from openvocab.inference.masks import MaskInputs, decode_masks
 from openvocab.inference.predictor import Predictor
 from openvocab.inference.runtimes import OnnxGraph
 from openvocab.media.drawing import as_detections
+from openvocab.models import device_detection, device_masks
 from openvocab.models.base import FoldedDetector
 from openvocab.models.building import build_detector
 from openvocab.models.device_nms import batch_nms
@@ -226,7 +226,7 @@ def test_the_host_finishes_what_the_device_could_not_without_another_wait(case):
 
 
 def test_masks_on_the_device_equal_the_hosts_in_any_number_of_steps(monkeypatch):
-    for name, value in {"_TILES_A_STEP": 7, "_MASKS_A_STEP": 2, "_TILES_A_TRANSFER": 100}.items():
+    for name, value in {"_TILES_PER_STEP": 7, "_MASKS_PER_STEP": 2, "_TILES_PER_TRANSFER": 100}.items():
         monkeypatch.setattr(device_masks, name, value)
     torch.manual_seed(0)
     shares = np.float32([[0, 0, 1, 1], [0.1, 0.33, 0.5, 0.9], [0.5, 0.5, 0.5, 0.6], [1, 1, 1, 1], [0.7, 0.1, 1, 0.3]])
