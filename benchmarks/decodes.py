@@ -40,11 +40,11 @@ def count_decodes(plan):
     dataset, shown, most_cached = _CountingDataset(plan.images), defaultdict(set), 0
     for rank in range(plan.world_size):
         workers = defaultdict(lambda: TrainingSamples([dataset], 640, Augmentation(window=plan.window)))
-        for number, (worker, draws) in enumerate(plan.assignments(rank, 0, 0, 1)):
+        for number, (worker, keys) in enumerate(plan.assignments(rank, 0, 0, 1)):
             samples = workers[worker]
             samples.cache.capacity = plan.images_per_worker
-            for draw in draws:
-                shown[number // plan.accumulation].update(samples.read_tiles(draw, 4)[0])
+            for key in keys:
+                shown[number // plan.accumulation].update(samples.read_tiles(key, 4)[0])
             most_cached = max(most_cached, len(samples.cache))
     distinct = np.array([len(tiles) for tiles in shown.values()])
     return Decodes(dataset.reads / (plan.steps * plan.total_batch), most_cached, distinct)

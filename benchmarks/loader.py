@@ -28,8 +28,8 @@ COCO_IMAGES = 118_287
 
 def ours(dataset, window):
     samples = TrainingSamples([dataset], 640, Augmentation(window=window))
-    draws = chain.from_iterable(BatchPlan(len(samples), 16, 16, 1, 0).batches(0, 0, 0, epochs=10_000))
-    return lambda at: len(samples[next(draws)].boxes)
+    keys = chain.from_iterable(BatchPlan(len(samples), 16, 16, 1, 0).batches(0, 0, 0, epochs=10_000))
+    return lambda at: len(samples[next(keys)].boxes)
 
 
 def report_decodes():

@@ -8,7 +8,10 @@ from openvocab.files import class_list
 
 
 def base_and_novel(table: AnnotationTable) -> tuple[np.ndarray, np.ndarray]:
-    """Two arrays of labels: as the file marks them, or LVIS's rare classes as novel, or OV-COCO's 48 and 17."""
+    """Give the labels of the base classes, and those of the novel ones.
+
+    They are as the file marks them. Otherwise LVIS's rare classes are novel, or OV-COCO's 48 and 17 apply.
+    """
     marks = table.classes["novel"].to_pylist()
     if all(mark is None for mark in marks):
         marks = [frequency and frequency == "r" for frequency in table.classes["frequency"].to_pylist()]
@@ -24,7 +27,10 @@ def base_and_novel(table: AnnotationTable) -> tuple[np.ndarray, np.ndarray]:
 
 
 def select_classes(table: AnnotationTable, classes: str | list[str]) -> AnnotationTable:
-    """classes: "base", "novel", "base+novel", or a list of names."""
+    """Keep only some classes, and their regions.
+
+    classes: "base", "novel", "base+novel", or a list of names.
+    """
     if isinstance(classes, str):
         groups = dict(zip(("base", "novel"), base_and_novel(table), strict=True))
         if not set(classes.split("+")) <= groups.keys():

@@ -1,7 +1,7 @@
 """The one dataset class: an annotation table, and the images that it describes."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,22 +23,36 @@ _FILES_TO_PROBE = 20
 
 
 class Record(NamedTuple):
+    """An image's row in its dataset, and its (height, width, 3) uint8 BGR pixels."""
+
     row: int
     image: np.ndarray
 
 
 @dataclass
 class RegionTextDataset:
+    """Finds and reads the images of an annotation table.
+
+    table: the annotations.
+    image_roots: the folders that the images' names may be relative to, likeliest first.
+    extra_metainfo: what a dataset of MMDetection tells metrics and visualizers, such as its `palette`.
+    """
+
     table: AnnotationTable
     image_roots: list[Path]
+    extra_metainfo: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
     def of(cls, split: Split, images: PathLike | None = None) -> "RegionTextDataset":
-        """A split as it is, faults and all."""
+        """Open a split as it is, faults and all.
+
+        images: the images' folder, if it is not in a usual place.
+        """
         return cls(split.table(), [data_path(images)] if images else list(split.image_roots))
 
     @cached_property
     def image_root(self) -> Path:
+        """The first of `image_roots` that holds the images. Raises a `UserError` if none does."""
         files = self.table.images["file"][:_FILES_TO_PROBE].to_pylist()
         for root in filter(Path.is_dir, self.image_roots):
             if not files or any(locate(root, file) for file in files):
@@ -50,7 +64,8 @@ class RegionTextDataset:
 
     @property
     def metainfo(self) -> dict[str, Any]:
-        return {"classes": self.table.names}
+        """The class names, as MMEngine's hooks and metrics expect them."""
+        return self.extra_metainfo | {"classes": self.table.names}
 
     def __len__(self) -> int:
         return len(self.table)
@@ -59,14 +74,19 @@ class RegionTextDataset:
         return Record(row, self.read_image(row))
 
     def path(self, row: int) -> Path:
+        """Find an image's file. If it is missing, give the place where it should be."""
         file = self.table.images["file"][row].as_py()
         return locate(self.image_root, file) or self.image_root / file
 
     def size(self, row: int) -> tuple[int, int]:
-        """The recorded width and height."""
+        """Give an image's recorded width and height."""
         return self.table.image_size(row)
 
     def read_image(self, row: int, long_side: int | None = None) -> np.ndarray:
+        """Decode an image to (height, width, 3) uint8 BGR. Raises `UnreadableImage`.
+
+        long_side: allows a cheaper, smaller decoding that is at least this long.
+        """
         return read_image(self.path(row), self.size(row), long_side)
 
 
@@ -79,10 +99,11 @@ def open_dataset(
     max_images: int | None = None,
     model_boxes: Sequence[dict[str, Any]] = (),
 ) -> RegionTextDataset:
-    """A sound dataset, or an error. Configs call this as `RegionTextDataset`.
+    """Open a dataset, and refuse one that has faulty records. Configs call this as `RegionTextDataset`.
 
     annotations: an annotation file, a `data.yaml` or a dataset's folder.
     images: the images' folder, if it is not in a usual place.
+    split: the split's name or role, if the dataset has several; see `choose_split`.
     classes: keeps only "base", "novel" or "base+novel" classes, or those named in a list.
     part: keeps this range of a fixed shuffle of the images. (0, 0.8) and (0.8, 1) make two splits of one.
     max_images: keeps only the first images.
@@ -92,7 +113,7 @@ def open_dataset(
     table = dataset.table
     if table.faults.count:
         others = f"\n{table.faults.count - 1} more records are faulty: run `openvocab inspect`."
-        raise UserError(table.faults.messages[0] + others * (table.faults.count > 1))
+        raise UserError(table.faults.messages[0] + (others if table.faults.count > 1 else ""))
     if classes is not None:
         table = select_classes(table, classes)
     for arguments in model_boxes:

@@ -11,7 +11,10 @@ from openvocab.plugins import plugins
 
 
 def find_splits(data: PathLike) -> list[Split]:
-    """data: an annotation file, a `data.yaml`, or a dataset's folder."""
+    """Find a dataset's splits, with the first reader that knows its format.
+
+    data: an annotation file, a `data.yaml`, or a dataset's folder.
+    """
     path = Path(data)
     if not path.exists():
         raise UserError(f"The dataset {path} does not exist. Check the path; OPENVOCAB_DATA moves a config's data/.")
@@ -23,11 +26,12 @@ def find_splits(data: PathLike) -> list[Split]:
 
 
 def with_role(splits: Sequence[Split], role: str | None) -> list[Split]:
+    """Select the splits whose names mean `role`: "train", "val" or "test"."""
     return [split for split in splits if role and role_of(split.name) == role]
 
 
 def choose_split(splits: Sequence[Split], name: str | None) -> Split:
-    """The split of that name or role. Without a name, the only one, or else validation's, or else test's."""
+    """Choose the split of that name or role. Without a name, the only one, or else validation's, or else test's."""
     if name is None:
         matches = splits if len(splits) == 1 else with_role(splits, "val") or with_role(splits, "test")
     else:

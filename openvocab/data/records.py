@@ -1,14 +1,15 @@
 """Reading very long JSON lists without holding an object for every record."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import msgspec
 import numpy as np
 
 Record = TypeVar("Record")
+Id = TypeVar("Id", bound=int | str | None)
 
-_RECORDS_A_CHUNK = 50_000
+_RECORDS_PER_CHUNK = 50_000
 
 
 def decode_chunks(
@@ -17,8 +18,8 @@ def decode_chunks(
     """Yield (positions, records). A record that doesn't fit `schema` goes to `on_fault(position, reason)`."""
     many = msgspec.json.Decoder(list[schema], strict=False)  # type: ignore[valid-type]
     one = msgspec.json.Decoder(schema, strict=False)
-    for start in range(0, len(texts), _RECORDS_A_CHUNK):
-        chunk = texts[start : start + _RECORDS_A_CHUNK]
+    for start in range(0, len(texts), _RECORDS_PER_CHUNK):
+        chunk = texts[start : start + _RECORDS_PER_CHUNK]
         try:
             yield np.arange(start, start + len(chunk)), many.decode(b"[" + b",".join(chunk) + b"]")
         except (msgspec.ValidationError, UnicodeDecodeError):
@@ -31,24 +32,26 @@ def decode_chunks(
             yield np.fromiter(sound, np.int64), list(sound.values())
 
 
-class IdIndex(dict[Any, int]):
-    """The positions of a file's ids, whether they are written as numbers or as text. An unknown id gives -1."""
+class IdIndex(dict[int | str | None, int]):
+    """Maps a file's ids, written as numbers or as text, to their positions. An unknown id gives -1."""
 
     def __init__(self, ids: Sequence[int | str]) -> None:
         super().__init__((plain_id(each), position) for position, each in enumerate(ids))
 
-    def __missing__(self, key: int | str) -> int:
+    def __missing__(self, key: int | str | None) -> int:
         return self.get(plain_id(key), -1)
 
     def positions(self, ids: Sequence[int | str | None]) -> np.ndarray:
+        """Look up many ids, and give (len(ids),) int32."""
         return np.fromiter(map(self.__getitem__, ids), np.int32, len(ids))
 
 
-def plain_id(value: Any) -> Any:
+def plain_id(value: Id) -> Id | int:
+    """Turn an id that is a number written as text into that number."""
     return int(value) if isinstance(value, str) and value.isdecimal() and len(value) < 19 else value
 
 
-def id_column(ids: Sequence[int | str]) -> list[Any]:
-    """Ids of one type: numbers if all of them are."""
+def id_column(ids: Sequence[int | str]) -> Sequence[int | str]:
+    """Give ids one type: numbers if all of them are, and otherwise text."""
     plain = [plain_id(each) for each in ids]
     return plain if all(isinstance(each, int) for each in plain) else [str(each) for each in plain]

@@ -2,23 +2,27 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
 
-from openvocab.data.masks import encode_mask
+from openvocab.data.masks import Mask, encode_mask
 from openvocab.data.records import IdIndex, decode_chunks
 from openvocab.data.table import AnnotationTable
 from openvocab.errors import UserError
 from openvocab.files import PathLike, atomic_path, read_json
 
-_RECORDS_A_WRITE = 50_000
+_RECORDS_PER_WRITE = 50_000
 
 
 class Results(NamedTuple):
-    """rows, labels: (N,) positions in a table's images and classes.
-    boxes: (N, 4) xywh. masks: (N,) objects, each a compressed RLE; None without masks.
+    """The N detections on a dataset; N may be 0.
+
+    rows, labels: (N,) positions in a table's images and classes.
+    scores: (N,) from 0 to 1.
+    boxes: (N, 4) xywh in the image's pixels.
+    masks: (N,) objects, each a compressed RLE; None without masks.
     """
 
     rows: np.ndarray
@@ -29,18 +33,22 @@ class Results(NamedTuple):
 
     @classmethod
     def join(cls, parts: Sequence["Results"]) -> "Results":
+        """Put several results one after another. There may be none."""
         filled = [part for part in parts if len(part.rows)] or list(parts[:1])
         if not filled:
             return cls(np.zeros(0, np.int32), np.zeros(0, np.int32), np.zeros(0), np.zeros((0, 4)))
-        columns: list[Any] = [None if each[0] is None else np.concatenate(each) for each in zip(*filled, strict=True)]
-        return cls(*columns)
+        return cls._make(None if each[0] is None else np.concatenate(each) for each in zip(*filled, strict=True))
 
     def take(self, index: np.ndarray) -> "Results":
-        columns: list[Any] = [None if column is None else column[index] for column in self]
-        return Results(*columns)
+        """Select detections by their positions, or by (N,) booleans."""
+        masks = None if self.masks is None else self.masks[index]
+        return Results(self.rows[index], self.labels[index], self.scores[index], self.boxes[index], masks)
 
     def best_of_each(self, groups: np.ndarray, limit: int) -> "Results":
-        """At most `limit` of each group. Of equal scores the first stays, and the order is kept."""
+        """Keep the `limit` best of each group. Of equal scores the first stays, and the order is kept.
+
+        groups: (N,) each detection's group, such as `rows` or `labels`.
+        """
         crowded = np.flatnonzero((np.bincount(groups) > limit)[groups])
         if not len(crowded):
             return self
@@ -55,11 +63,16 @@ class _Record(msgspec.Struct, gc=False, omit_defaults=True):
     category_id: int | str
     score: float
     bbox: tuple[float, float, float, float] | None = None
-    segmentation: dict[str, Any] | list[list[float]] | None = None
+    segmentation: Mask | None = None
 
 
 def read_results(path: PathLike, table: AnnotationTable, masks: bool, with_classes: bool = True) -> Results:
-    """Without classes, every label is -1."""
+    """Read a results file in COCO's format.
+
+    table: the annotations that its ids refer to.
+    masks: whether to read masks, which every record must then have.
+    with_classes: False gives every detection the label -1.
+    """
 
     def refuse(position: int, reason: str) -> None:
         raise UserError(f"{path}: record {position}: {reason}.")
@@ -84,7 +97,7 @@ def read_results(path: PathLike, table: AnnotationTable, masks: bool, with_class
         if masks:
             sizes = zip(*(table.images[side].to_numpy()[rows].tolist() for side in ("width", "height")), strict=True)
             try:
-                encoded = np.array([encode_mask(each.segmentation, *next(sizes)) for each in records], object)
+                encoded = np.array([encode_mask(each.segmentation or [], *next(sizes)) for each in records], object)
             except (KeyError, TypeError, ValueError) as error:
                 raise UserError(f"{path} has a segmentation that is neither polygons nor RLE.") from error
         parts.append(Results(rows, labels, scores, boxes, encoded))
@@ -92,13 +105,17 @@ def read_results(path: PathLike, table: AnnotationTable, masks: bool, with_class
 
 
 def write_results(path: Path, results: Results, table: AnnotationTable) -> None:
-    """In the form that the COCO and LVIS servers take."""
+    """Write detections with the table's ids, in the form that the COCO and LVIS servers take."""
     image_ids, class_ids = (each["id"].to_numpy() for each in (table.images, table.classes))
     with atomic_path(path) as partial, partial.open("wb") as file:
         file.write(b"[")
-        for start in range(0, len(results.rows), _RECORDS_A_WRITE):
-            part = results.take(np.arange(start, min(start + _RECORDS_A_WRITE, len(results.rows))))
+        for start in range(0, len(results.rows), _RECORDS_PER_WRITE):
+            part = results.take(np.arange(start, min(start + _RECORDS_PER_WRITE, len(results.rows))))
             columns = [image_ids[part.rows], class_ids[part.labels], part.scores, part.boxes]
-            lists = (column.tolist() for column in [*columns, *([] if part.masks is None else [part.masks])])
-            file.write(b"," * (start > 0) + msgspec.json.encode(list(map(_Record, *lists)))[1:-1])
+            if part.masks is not None:
+                columns.append(part.masks)
+            records = list(map(_Record, *(column.tolist() for column in columns)))
+            if start:
+                file.write(b",")
+            file.write(msgspec.json.encode(records)[1:-1])  # without the list's brackets
         file.write(b"]\n")

@@ -23,7 +23,7 @@ COLOURS = {  # BGR
 
 
 def star_outline(points: int, inner: float = 1.0) -> np.ndarray:
-    """(2 * points, 2) around the origin: radius 1 at the tips, and `inner` between them."""
+    """Give a star's (2 * points, 2) corners around the origin: radius 1 at the tips, and `inner` between them."""
     angles = np.linspace(0, 2 * np.pi, 2 * points, endpoint=False)
     return np.stack([np.sin(angles), -np.cos(angles)], 1) * np.tile([1, inner], points)[:, None]
 
@@ -46,13 +46,15 @@ def draw_split(
     """Write `folder/name/*.png` and COCO annotations with polygons, whose path it gives.
 
     classes: each name's BGR colour and outline.
+    count, size: the number of images, and their side in pixels.
+    novel: the classes to mark as novel. If there are any, the others are marked as base.
     """
     random = np.random.default_rng(seed)
     looks = list(classes.values())
     images = []
     annotations: list[dict[str, Any]] = []
     for image_id in range(count):
-        picture = np.clip(random.normal(random.uniform(70, 160), 6, (size, size, 3)), 0, 255).astype(np.uint8)
+        image = np.clip(random.normal(random.uniform(70, 160), 6, (size, size, 3)), 0, 255).astype(np.uint8)
         for cell in random.choice(4, random.integers(2, 5), replace=False):  # one to a quarter, so none overlap
             label = int(random.integers(len(looks)))
             colour, outline = looks[label]
@@ -60,7 +62,7 @@ def draw_split(
             centre = np.array(divmod(cell, 2)) * size / 2 + random.uniform(radius, size / 2 - radius, 2)
             points = (outline * radius + centre).round(2)
             shade = np.clip(colour + random.uniform(-15, 15, 3), 0, 255).tolist()
-            cv2.fillPoly(picture, [((points - 0.5) * 16).round().astype(np.int32)], shade, shift=4)
+            cv2.fillPoly(image, [((points - 0.5) * 16).round().astype(np.int32)], shade, shift=4)
             annotations.append(
                 {
                     "id": len(annotations) + 1,
@@ -73,7 +75,7 @@ def draw_split(
                 }
             )
         images.append({"id": image_id, "file_name": f"{image_id:05}.png", "width": size, "height": size})
-        write_image(folder / name / f"{image_id:05}.png", picture)
+        write_image(folder / name / f"{image_id:05}.png", image)
     categories: list[dict[str, Any]] = [{"id": label + 1, "name": each} for label, each in enumerate(classes)]
     if novel:
         categories = [category | {"split": "novel" if category["name"] in novel else "base"} for category in categories]
@@ -82,12 +84,12 @@ def draw_split(
 
 
 def draw_dataset(folder: Path, train_images: int = 1600, val_images: int = 200) -> None:
-    """The training split has neither objects nor names of the novel classes."""
+    """Write the splits. The training split has neither objects nor names of the novel classes."""
     draw_split(
         folder, "train", {name: look for name, look in CLASSES.items() if name not in NOVEL}, train_images, seed=0
     )
     draw_split(folder, "val", CLASSES, val_images, seed=1, novel=NOVEL)
-    # To predict on: nine pictures of novel classes side by side, and all the names.
+    # To predict on: nine images of novel classes side by side, and all the names.
     draw_split(folder, "novel", {name: CLASSES[name] for name in NOVEL}, 9, seed=2)
     tiles = [read_image(path) for path in sorted(folder.glob("novel/*.png"))]
     write_image(folder / "novel.png", np.vstack([np.hstack(tiles[start : start + 3]) for start in (0, 3, 6)]))

@@ -18,7 +18,10 @@ _CACHE_VERSION = 1
 
 @dataclass(frozen=True)
 class Split:
-    """name: as the dataset calls it.
+    """A part of a dataset, such as its training images, that is not read until it is needed.
+
+    name: as the dataset calls it.
+    read: parses its annotations.
     inputs: the files that `read` depends on. The first is the one that identifies the split.
     image_roots: the folders that the images' names may be relative to, likeliest first.
     """
@@ -29,7 +32,10 @@ class Split:
     image_roots: Sequence[Path]
 
     def table(self) -> AnnotationTable:
-        """Read once and then memory-mapped. One process reads while the others wait, and a change reads it again."""
+        """Read the annotations once, and memory-map them after that. One process reads while the others wait.
+
+        A change to any of `inputs` reads them again.
+        """
         path = cache_path("tables", digest(str(self.inputs[0].resolve()), self.name) + ".arrow")
         stamp = digest(_CACHE_VERSION, [file_stamp(each) for each in self.inputs])
         table = AnnotationTable.open(path, stamp)
@@ -50,7 +56,7 @@ class Split:
 
 
 def role_of(name: str) -> str | None:
-    """One of train, val and test, for names such as "valid" and "instances_train2017"."""
+    """Tell whether a split is "train", "val" or "test", from names such as "valid" and "instances_train2017"."""
     words = re.findall("[a-z]+", name.lower())
     roles = {"train": "train", "training": "train", "trainval": "train", "test": "test", "testing": "test"}
     roles |= dict.fromkeys(["val", "valid", "validation", "minival"], "val")

@@ -32,6 +32,7 @@ class Faults:
     lost_images: int = 0
 
     def add(self, message: str, lost_boxes: int = 0, lost_images: int = 0) -> None:
+        """Note a faulty record, and how many boxes and images are lost with it."""
         self.count += 1
         self.lost_boxes += lost_boxes
         self.lost_images += lost_images
@@ -60,7 +61,13 @@ class AnnotationTable:
     def build(
         cls, source: object, kind: Kind, classes: Columns, images: Columns, regions: Columns, faults: Faults
     ) -> "AnnotationTable":
-        """From a reader's columns. Required: name; file, width, height; image, label, box."""
+        """Make a table from a reader's columns. The class's docstring lists the optional ones.
+
+        source: what messages call the annotations, usually their path.
+        classes: needs name.
+        images: needs file, width and height.
+        regions: needs image, label and box.
+        """
         names = classes["name"]
         class_columns = {
             "id": pa.array(classes.get("id", range(len(names)))),
@@ -82,12 +89,12 @@ class AnnotationTable:
         return cls(str(source), kind, *tables, faults).with_regions(tables[2])
 
     def with_regions(self, regions: pa.Table) -> "AnnotationTable":
-        """The same images and classes with other regions, given in any order."""
+        """Give the same images and classes with other regions, which may be in any order."""
         owners = regions["image"].to_numpy()
         if (owners[1:] < owners[:-1]).any():
             regions = regions.take(np.argsort(owners, kind="stable"))
         counts = np.bincount(owners, minlength=len(self))
-        images = _with_columns(self.images, first=np.cumsum(counts) - counts, count=counts)
+        images = with_columns(self.images, first=np.cumsum(counts) - counts, count=counts)
         return replace(self, images=images, regions=regions.combine_chunks())
 
     def __len__(self) -> int:
@@ -95,15 +102,17 @@ class AnnotationTable:
 
     @cached_property
     def names(self) -> list[str]:
+        """The class names, by label."""
         return self.classes["name"].to_pylist()
 
     @cached_property
     def boxes(self) -> np.ndarray:
-        """(regions, 4) xywh, a view of the table."""
+        """The regions' (regions, 4) xywh boxes, as a view of the table."""
         return _single_chunk(self.regions["box"]).flatten().to_numpy().reshape(-1, 4)
 
     @cached_property
     def labels(self) -> np.ndarray:
+        """Each region's class, or -1 if it has none."""
         return self.regions["label"].to_numpy()
 
     @cached_property
@@ -112,19 +121,25 @@ class AnnotationTable:
         return {name: self.images[name].to_numpy() for name in ("width", "height", "first", "count")}
 
     def image_size(self, row: int) -> tuple[int, int]:
-        """The recorded width and height."""
+        """Give an image's recorded width and height."""
         return self._image_numbers["width"].item(row), self._image_numbers["height"].item(row)
 
     def region_slice(self, row: int) -> slice:
+        """Give the rows of an image's regions."""
         first = self._image_numbers["first"].item(row)
         return slice(first, first + self._image_numbers["count"].item(row))
 
     def take_images(self, rows: Sequence[int] | np.ndarray) -> "AnnotationTable":
-        regions = _renumbered(self.regions, "image", _positions(rows, len(self)))
-        return replace(self, images=self.images.take(np.asarray(rows, np.int64))).with_regions(regions)
+        """Keep only these images, in this order. A row may be given several times."""
+        rows = np.asarray(rows, np.int64)
+        firsts, counts = self._image_numbers["first"][rows], self._image_numbers["count"][rows]
+        owners = np.arange(len(rows), dtype=np.int32).repeat(counts)
+        shifts = firsts - (counts.cumsum() - counts)  # from each image's new first region to its old one
+        regions = with_columns(self.regions.take(np.arange(len(owners)) + shifts[owners]), image=owners)
+        return replace(self, images=self.images.take(rows)).with_regions(regions)
 
     def take_classes(self, labels: Sequence[int] | np.ndarray) -> "AnnotationTable":
-        """Only these classes, in this order. Nothing of the others remains."""
+        """Keep only these classes, in this order. Nothing of the others remains."""
         positions = _positions(labels, self.classes.num_rows)
         images = self.images
         if self.kind == "federated":
@@ -132,12 +147,16 @@ class AnnotationTable:
                 name: [[int(positions[at]) for at in row if positions[at] >= 0] for row in images[name].to_pylist()]
                 for name in ("absent", "partial")
             }
-            images = _with_columns(images, **{name: pa.array(rows, _LABELS) for name, rows in lists.items()})
+            images = with_columns(images, **{name: pa.array(rows, _LABELS) for name, rows in lists.items()})
         table = replace(self, classes=self.classes.take(np.asarray(labels, np.int64)), images=images)
-        return table.with_regions(_renumbered(self.regions, "label", positions))
+        regions = with_columns(self.regions, label=positions[self.labels])
+        return table.with_regions(regions.filter(pc.field("label") >= 0))
 
     def save(self, path: Path, stamp: str) -> None:
-        """As one Arrow file of one row, in which each of the three tables is a list."""
+        """Write one Arrow file of one row, in which each of the three tables is a list.
+
+        stamp: identifies the files that the table was read from.
+        """
         parts = {
             name: _single_chunk(getattr(self, name).to_struct_array()) for name in ("classes", "images", "regions")
         }
@@ -148,7 +167,7 @@ class AnnotationTable:
 
     @classmethod
     def open(cls, path: Path, stamp: str) -> "AnnotationTable | None":
-        """Memory-mapped, so that processes share it. None if it is missing, damaged or has another stamp."""
+        """Memory-map a saved table, so that processes share it. None if it is missing, damaged or has another stamp."""
         try:
             row = pa.ipc.open_file(pa.memory_map(str(path))).read_all()
             notes = json.loads(row.schema.metadata[b"notes"])
@@ -160,7 +179,22 @@ class AnnotationTable:
         return cls(notes["source"], notes["kind"], classes, images, regions, Faults(**notes["faults"]))
 
 
+def join_tables(tables: Sequence[AnnotationTable]) -> AnnotationTable:
+    """Put the images of tables that have the same classes one after another."""
+    images = [table.images for table in tables]
+    if len({each["id"].type for each in images}) > 1:
+        images = [with_columns(each, id=each["id"].cast(pa.string())) for each in images]
+    regions, first_row = [], 0
+    for table in tables:
+        regions.append(with_columns(table.regions, image=table.regions["image"].to_numpy() + np.int32(first_row)))
+        first_row += len(table)
+    source = " + ".join(dict.fromkeys(table.source for table in tables))
+    joined = replace(tables[0], source=source, images=pa.concat_tables(images).combine_chunks())
+    return joined.with_regions(pa.concat_tables(regions))
+
+
 def region_table(regions: Columns) -> pa.Table:
+    """Make the `regions` of an `AnnotationTable` from columns, with defaults for all but image, label and box."""
     boxes = np.ascontiguousarray(regions["box"], np.float64).reshape(-1, 4)
     no = np.zeros(len(boxes), bool)
     return pa.table(
@@ -184,7 +218,8 @@ def _single_chunk(column: pa.ChunkedArray) -> pa.Array:
     return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()  # combining always copies
 
 
-def _with_columns(table: pa.Table, **columns: Any) -> pa.Table:
+def with_columns(table: pa.Table, **columns: pa.Array | pa.ChunkedArray | np.ndarray) -> pa.Table:
+    """Give a table with these columns added or replaced."""
     return pa.table(dict(zip(table.column_names, table.columns, strict=True)) | columns)
 
 
@@ -193,7 +228,3 @@ def _positions(kept: Sequence[int] | np.ndarray, total: int) -> np.ndarray:
     positions = np.full(total, -1, np.int32)
     positions[np.asarray(kept, np.int64)] = np.arange(len(kept))
     return positions
-
-
-def _renumbered(regions: pa.Table, name: str, positions: np.ndarray) -> pa.Table:
-    return _with_columns(regions, **{name: positions[regions[name].to_numpy()]}).filter(pc.field(name) >= 0)

@@ -4,37 +4,58 @@ import signal
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from inspect import signature
 from itertools import tee
-from typing import Any
+from typing import Any, cast
 
 import torch
 from mmengine.dist import get_dist_info
 from mmengine.registry import DATASETS
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Dataset
 
 from openvocab.data.dataset import RegionTextDataset, open_dataset
-from openvocab.errors import UserError
+from openvocab.errors import UserError, check_keys
 from openvocab.loading.batch import Batch, collate
 from openvocab.loading.order import CACHED_IMAGES, BatchPlan, SampleKey
-from openvocab.loading.samples import Augmentation, TrainingSamples
+from openvocab.loading.samples import Augmentation, Sample, TrainingSamples
 from openvocab.models.base import OpenVocabularyDetector
 
 DATASETS.register_module("RegionTextDataset", module=open_dataset)
 
+_LOADER_KEYS = (
+    *("dataset", "batch_size", "total_batch_size", "num_workers", "augmentation", "cached_images"),
+    *("pipeline", "vocabulary_size", "synonyms", "min_negative_count", "balance"),
+)
+
 
 def build_datasets(configs: dict[str, Any] | Sequence[dict[str, Any]]) -> list[RegionTextDataset]:
+    """Open a dataloader's `dataset`: one config or a list. One with a `type` may be any dataset of MMDetection."""
     each = [configs] if isinstance(configs, dict) else configs
-    return [DATASETS.build({"type": "RegionTextDataset"} | dict(config)) for config in each]
+    return [dataset for config in each for dataset in _build_dataset(dict(config))]
+
+
+def _build_dataset(config: dict[str, Any]) -> list[RegionTextDataset]:
+    if config.get("type", "RegionTextDataset") != "RegionTextDataset":
+        from openvocab.loading.mmdet_datasets import read_mmdet_dataset  # slow to import, and seldom needed
+
+        return read_mmdet_dataset(config)
+    config.pop("type", None)
+    if "pipeline" in config:
+        raise UserError("A dataset has no `pipeline`. Training transforms go in `train_dataloader.pipeline`.")
+    check_keys("dataset", config, signature(open_dataset).parameters)
+    return [open_dataset(**config)]
 
 
 class TrainingLoader:
-    """Its length is the number of optimizer steps in an epoch.
+    """Makes the training batches. Its length is the number of optimizer steps in an epoch.
 
     dataset: one dataset's config, or a list of them to mix.
     batch_size: the most images that a GPU takes at a time.
     total_batch_size: the images of an optimizer step, on all GPUs together; `batch_size` on each by default.
+    num_workers: the loader processes of each rank.
+    augmentation: the fields of `Augmentation`.
     cached_images: the decoded images that the workers of all ranks keep together; see `BatchPlan`.
-    The other arguments are those of `Augmentation` and `TrainingSamples`.
+    samples: `pipeline` and the other options of `TrainingSamples`.
     """
 
     def __init__(
@@ -48,6 +69,8 @@ class TrainingLoader:
         cached_images: int = CACHED_IMAGES,
         **samples: Any,
     ) -> None:
+        check_keys("train_dataloader", samples, _LOADER_KEYS)
+        check_keys("train_dataloader.augmentation", augmentation or (), signature(Augmentation).parameters)
         self.rank, world_size = get_dist_info()
         total = total_batch_size or batch_size * world_size
         if total % world_size:
@@ -65,7 +88,7 @@ class TrainingLoader:
         return self.plan.steps
 
     def stream(self, seed: int, first_step: int, epochs: int) -> Iterator[Batch]:
-        """This rank's batches to the end of training, with no pause between epochs."""
+        """Yield this rank's batches from `first_step` to the end of training, with no pause between epochs."""
         # A DataLoader deals batches to its workers in turn. The plan chooses the worker, so each has its own loader.
         order, *copies = tee(self.plan.assignments(self.rank, seed, first_step, epochs), 1 + max(1, self.plan.workers))
         with ExitStack() as stack:
@@ -74,12 +97,11 @@ class TrainingLoader:
                 yield next(workers[worker])
 
     @contextmanager
-    def _worker(self, draws: Iterable[list[SampleKey]]) -> Iterator[Iterator[Batch]]:
+    def _worker(self, keys: Iterable[list[SampleKey]]) -> Iterator[Iterator[Batch]]:
         """The batches of one worker process, or of this process if the plan has no workers."""
-        samples: Any = self.dataset
         loader = DataLoader(
-            samples,
-            batch_sampler=draws,
+            cast(Dataset[Sample], self.dataset),
+            batch_sampler=keys,
             num_workers=min(1, self.plan.workers),
             prefetch_factor=self.plan.prefetched_batches if self.plan.workers else None,
             collate_fn=partial(collate, vocabulary_size=self.dataset.vocabulary.size),
@@ -94,7 +116,7 @@ class TrainingLoader:
 
 
 def _assigned_to(worker: int, assignments: Iterable[tuple[int, list[SampleKey]]]) -> Iterator[list[SampleKey]]:
-    return (draws for assigned, draws in assignments if assigned == worker)
+    return (keys for assigned, keys in assignments if assigned == worker)
 
 
 def _outlast_preemption(worker: int) -> None:

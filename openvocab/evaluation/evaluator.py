@@ -21,7 +21,9 @@ _DETECTIONS_BETWEEN_CUTS = 2_000_000
 
 
 class Evaluator:
-    """protocol: a name, or None for the dataset's usual one.
+    """Detects in a dataset's images, and scores the detections by a protocol.
+
+    protocol: a name, or None for the dataset's usual one.
     results_file: where to write the detections for an official server.
     model_boxes: `score_thr`, and optionally `max_iou`, of the dataset's `model_boxes` that will read that file. Only
         the boxes that it would add are kept. They miss the annotations on purpose, so they are counted and not scored.
@@ -45,7 +47,12 @@ class Evaluator:
     def detect(
         self, backend: Backend, rows: Sequence[int], size: int | None = None, threads: int = 1
     ) -> Iterator[tuple[int, ImageDetections]]:
-        """Detect in these images, and keep the results."""
+        """Yield each row with its detections, and keep them for `take_results`.
+
+        rows: the images, by their positions in the dataset.
+        size: the input size, by default the model's.
+        threads: how many images are decoded at a time.
+        """
         predictor = Predictor(backend, SCORE_THR, self.protocol.kept, size, backend.info.settings.square)
         predictor.set_vocabulary(self.vocabulary)
         inputs = map_ahead(lambda row: predictor.prepare(self.dataset.read_image(row)), rows, max(1, threads))
@@ -54,6 +61,10 @@ class Evaluator:
             yield row, found
 
     def detect_all(self, backend: Backend, size: int | None = None) -> Results:
+        """Detect in every image, with a progress bar.
+
+        size: the input size, by default the model's.
+        """
         rows = range(len(self.dataset))
         detections = self.detect(backend, rows, size, threads=min(backend.batch_size, core_count()))
         deque(tqdm(detections, total=len(rows), unit=" images", delay=2, disable=None), maxlen=0)
@@ -69,13 +80,16 @@ class Evaluator:
             self._parts = [self.take_results()]
 
     def take_results(self) -> Results:
-        """Those kept since the last call, within the protocol's limits."""
+        """Hand over the detections kept since the last call, within the protocol's limits."""
         parts, self._parts, self._uncut = self._parts, [], 0
         results = self.protocol.limit(Results.join(parts))
         return select_model_boxes(self.dataset.table, results, **self.model_boxes) if self.model_boxes else results
 
     def score(self, parts: Sequence[Results]) -> Scores:
-        """parts: from `take_results` on each rank. How the images were shared changes nothing."""
+        """Compute the metrics, and write `results_file` if there is one.
+
+        parts: from `take_results` on each rank. How the images were shared changes nothing.
+        """
         table, results = self.dataset.table, Results.join(parts)
         if len(parts) > 1:
             results = self.protocol.limit(results.take(results.rows.argsort(stable=True)))

@@ -21,13 +21,17 @@ _AREAS = {"s": 1, "m": 2, "l": 3}
 
 
 class Scores(NamedTuple):
-    """metrics: fractions by name. classes: the name, AP and AP50 of each class that has annotations."""
+    """The outcome of an evaluation.
+
+    metrics: fractions by name, with the main one first.
+    classes: the name, AP and AP50 of each class that has annotations.
+    """
 
     metrics: dict[str, float]
     classes: list[dict[str, Any]]
 
     def table(self) -> str:
-        """The classes, for a terminal or a log."""
+        """Lay the classes out as a table, for a terminal or a log."""
         columns = list(self.classes[0]) if self.classes else []
         table = Table(*columns, box=None)
         for row in self.classes:
@@ -39,7 +43,10 @@ class Scores(NamedTuple):
 
 
 def score(table: AnnotationTable, results: Results, protocol: Protocol, iou_types: tuple[str, ...]) -> Scores:
-    """iou_types: "bbox", "segm" or both. The metrics of masks are prefixed `mask_`."""
+    """Score detections against a table's annotations.
+
+    iou_types: "bbox", "segm" or both. The metrics of masks are prefixed `mask_`.
+    """
     labels = protocol.labels(table)
     results = protocol.limit(results)
     if protocol.federated:  # LVIS's evaluator leaves out annotations and detections without area
@@ -48,12 +55,13 @@ def score(table: AnnotationTable, results: Results, protocol: Protocol, iou_type
     metrics: dict[str, float] = {}
     classes: dict[int, dict[str, Any]] = {}
     for iou_type in iou_types:
-        prefix = "mask_" * (iou_type == "segm")
+        prefix = "mask_" if iou_type == "segm" else ""
         counted = results.take(_has_area(results, iou_type)) if protocol.federated else results
         curves = _match(table, counted, protocol, labels, iou_type)
         if protocol.agnostic:
             recall = curves["recall"][..., -1]
-            found = {"AR300": _mean(recall[..., 0])} | {f"AR{n}": _mean(recall[..., at]) for n, at in _AREAS.items()}
+            found = {"AR300": _mean(recall[..., 0])}
+            found |= {f"AR{name}": _mean(recall[..., at]) for name, at in _AREAS.items()}
         else:
             precision = curves["precision"][..., -1]
             found = _precisions(precision, _groups(table, protocol, labels))
@@ -71,11 +79,14 @@ def _mean(values: np.ndarray) -> float:
 
 
 def _precisions(precision: np.ndarray, groups: dict[str, np.ndarray]) -> dict[str, float]:
-    """precision: (IoU thresholds, recall levels, classes, areas)."""
+    """Average (IoU thresholds, recall levels, classes, areas) precisions into the AP metrics."""
     overall = precision[..., 0]
     metrics = {"AP": _mean(overall), "AP50": _mean(overall[0]), "AP75": _mean(overall[5])}
     metrics |= {f"AP{name}": _mean(precision[..., at]) for name, at in _AREAS.items()}
-    return metrics | {name: _mean((overall[0] if "50" in name else overall)[..., at]) for name, at in groups.items()}
+    for name, members in groups.items():
+        at_thresholds = overall[0] if name.startswith("AP50") else overall
+        metrics[name] = _mean(at_thresholds[..., members])
+    return metrics
 
 
 def _groups(table: AnnotationTable, protocol: Protocol, labels: np.ndarray) -> dict[str, np.ndarray]:
@@ -91,7 +102,10 @@ def _groups(table: AnnotationTable, protocol: Protocol, labels: np.ndarray) -> d
 
 
 def _is_known(table: AnnotationTable, results: Results) -> np.ndarray:
-    """The evaluator would ignore the other detections too, after five times the work."""
+    """Whether each detection's class is known to be on its image or absent from it.
+
+    The evaluator would ignore the other detections too, after five times the work.
+    """
     known = np.zeros((len(table), len(table.names)), bool)
     known[table.regions["image"].to_numpy(), table.labels] = True
     absent = table.images["absent"].combine_chunks()
@@ -105,13 +119,15 @@ def _has_area(results: Results, iou_type: str) -> np.ndarray:
     return results.boxes[:, 2] * results.boxes[:, 3] > 0
 
 
-def _match(table: AnnotationTable, results: Results, protocol: Protocol, labels: np.ndarray, iou_type: str) -> Any:
+def _match(
+    table: AnnotationTable, results: Results, protocol: Protocol, labels: np.ndarray, iou_type: str
+) -> dict[str, Any]:
     # The official evaluators break ties between equal scores in the order of the images' ids.
     image_ids = table.images["id"].to_numpy().argsort().argsort() + 1
     truth = _ground_truth(table, image_ids, protocol, iou_type)
     detections: Any = np.column_stack([image_ids[results.rows], results.boxes, results.scores, results.labels + 1])
     if iou_type == "segm":  # without the box, so that a detection's area is its mask's
-        masks: Any = [] if results.masks is None else results.masks
+        masks = [] if results.masks is None else results.masks.tolist()
         detections = [
             {"image_id": int(row[0]), "score": row[5], "category_id": int(row[6]), "segmentation": mask}
             for row, mask in zip(detections.tolist(), masks, strict=True)
@@ -123,6 +139,7 @@ def _match(table: AnnotationTable, results: Results, protocol: Protocol, labels:
     evaluation.params.use_cats = not protocol.agnostic
     evaluation.evaluate()
     evaluation.accumulate()
+    assert evaluation.eval is not None
     return evaluation.eval
 
 

@@ -12,7 +12,9 @@ _IOU = 0.5
 
 
 class Matches(NamedTuple):
-    """right, wrong: (detections,) one on a crowd is neither.
+    """How detections and annotations were paired.
+
+    right, wrong: (detections,) booleans. A detection on a crowd is neither.
     found_at: (regions,) the score at which each is found: 0 if never, and infinity for a crowd.
     """
 
@@ -22,7 +24,10 @@ class Matches(NamedTuple):
 
 
 def match(table: AnnotationTable, results: Results) -> Matches:
-    """As COCO does at IoU 0.5: best first, each detection takes the free object of its class that it overlaps most."""
+    """Pair detections with objects as COCO does at IoU 0.5.
+
+    Best first, each detection takes the free object of its class that it overlaps most.
+    """
     crowd = table.regions["crowd"].to_numpy()
     right, wrong = np.zeros(len(results.rows), bool), np.ones(len(results.rows), bool)
     found_at = np.where(crowd, np.inf, 0)
@@ -41,7 +46,7 @@ def match(table: AnnotationTable, results: Results) -> Matches:
 
 
 def best_threshold(scores: np.ndarray, matches: Matches) -> dict[str, float]:
-    """The lowest score that is kept where F1 is highest, with that F1, the precision and the recall."""
+    """Find the lowest score that is kept where F1 is highest, with that F1, the precision and the recall."""
     order = np.argsort(-scores, kind="stable")
     right, wrong = matches.right[order].cumsum(), matches.wrong[order].cumsum()
     objects = np.isfinite(matches.found_at).sum()

@@ -15,7 +15,9 @@ SCORE_THR = 0.001
 
 @dataclass(frozen=True)
 class Protocol:
-    """kept: the detections that a model keeps for an image.
+    """A benchmark's rules for prompting a model, and for limiting and scoring its detections.
+
+    kept: the detections that a model keeps for an image.
     scored: the most that count for one class in one image.
     per_image, per_class: limits on an image's detections, and on a class's over the whole dataset.
     federated: a class is scored only on the images where it is known to be present or absent.
@@ -33,17 +35,18 @@ class Protocol:
     agnostic: bool = False
 
     def labels(self, table: AnnotationTable) -> np.ndarray:
-        """The classes that are scored."""
+        """Give the classes that are scored, in ascending order."""
         return np.sort(np.concatenate(base_and_novel(table))) if self.open_classes else np.arange(len(table.names))
 
     def vocabulary(self, table: AnnotationTable) -> Vocabulary:
-        """What a model is prompted with: the first prompt of each of `labels`."""
+        """Make what a model is prompted with: the first prompt of each of `labels`."""
         if self.agnostic:
             return Vocabulary.of("object")
         classes = table.classes.take(self.labels(table))
         return Vocabulary.of([each[0] for each in classes["prompts"].to_pylist()], classes["name"].to_pylist())
 
     def limit(self, results: Results) -> Results:
+        """Keep the best detections within `per_image` and `per_class`."""
         if self.per_image:
             results = results.best_of_each(results.rows, self.per_image)
         return results.best_of_each(results.labels, self.per_class) if self.per_class else results
@@ -62,7 +65,7 @@ PROTOCOLS = {
 
 
 def choose_protocol(name: str | None, table: AnnotationTable) -> Protocol:
-    """Without a name, `lvis` for federated annotations and `coco` for all others."""
+    """Look a protocol up, and check that it fits the table. The default is `lvis` if that fits, and else `coco`."""
     name = name or ("lvis" if table.kind == "federated" else "coco")
     if name not in PROTOCOLS:
         raise UserError(f"{name!r} is not a protocol. Use one of {', '.join(PROTOCOLS)}.")

@@ -17,7 +17,7 @@ _SMALLEST_SIZE_CLASS = 8
 
 
 def size_class(count: int) -> int:
-    """The least of 8, 12, 16, 24, 32, 48 and so on that holds `count` items."""
+    """Round up to the least of 8, 12, 16, 24, 32, 48 and so on that holds `count` items."""
     power = max(_SMALLEST_SIZE_CLASS, 1 << (count - 1).bit_length())
     return power * 3 // 4 if max(count, _SMALLEST_SIZE_CLASS) <= power * 3 // 4 else power
 
@@ -41,14 +41,14 @@ class PaddedBoxes(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """B pictures with P prompts each. Their G boxes are in one list, picture by picture; G may be 0.
+    """Holds B images with P prompts each. Their G boxes are in one list, image by image; G may be 0.
 
     pixels: (B, H, W, 3) uint8 BGR.
     colour: (B, 3, 3) colour jitter; `images` applies it.
     boxes: (G, 4) xyxy in input pixels.
-    owners: (G,) each box's picture.
-    counts: the number of boxes of each picture, on the host.
-    labels: (G,) each box's column among its picture's prompts, or -1 for a box without a class.
+    owners: (G,) each box's image.
+    counts: the number of boxes of each image, on the host.
+    labels: (G,) each box's column among its image's prompts, or -1 for a box without a class.
     pseudo: (G,) whether a model labelled the box.
     masks: (G, H / 4, W / 4) uint8 coverage from 0 to 255, if the model wants masks.
     has_mask: (G,) whether the box was labelled with a mask.
@@ -84,7 +84,10 @@ class Batch(NamedTuple):
     step_counts: Tensor | None = None
 
     def pad(self, rows: int = 0, rows_per_image: int = 0) -> "Batch":
-        """Fill in `padded`, on the host. rows, rows_per_image: the least N and M."""
+        """Fill in `padded`, on the host.
+
+        rows, rows_per_image: the least N and M.
+        """
         count, counts = len(self.boxes), np.array(self.counts)[:, None]
         rows = max(rows, size_class(count + 1))
         slots = np.arange(max(rows_per_image, size_class(max(self.counts))))
@@ -110,7 +113,7 @@ class Batch(NamedTuple):
         return self._replace(**tree_map_only(Tensor, lambda column: column[:count], columns))
 
     def fixed_shapes(self) -> "Batch":
-        """Without the fields whose shapes follow the number of boxes. `padded` still has them all."""
+        """Leave out the fields whose shapes follow the number of boxes. `padded` still has them all."""
         return self._with_boxes(0)._replace(counts=[], skipped=[])
 
     def to(self, device: torch.device) -> "Batch":
@@ -119,17 +122,20 @@ class Batch(NamedTuple):
         return moved._with_boxes(len(self.boxes))
 
     def box_counts(self) -> Tensor:
-        """(2,) the number of boxes, and of boxes that have a class."""
+        """Count the boxes, and the boxes that have a class: (2,) floats."""
         return torch.stack([self.padded.valid.sum(), (self.padded.labels >= 0).sum()]).float()
 
     def images(self) -> Tensor:
-        """(B, 3, H, W) RGB in [0, 1] with the colours jittered, in channels-last layout."""
+        """Jitter the colours, and give (B, 3, H, W) RGB in [0, 1], in channels-last layout."""
         with torch.autocast(self.pixels.device.type, enabled=False):
             jittered = torch.bmm(self.pixels.flatten(1, 2).float(), self.colour).clamp_(0, 1)
         return jittered.view(self.pixels.shape).permute(0, 3, 1, 2)
 
     def known(self, points: Tensor) -> Tensor | None:
-        """(B, N, P) whether each prompt's absence is known at each of the (N, 2) points. None if it is everywhere."""
+        """Tell where each prompt may serve as a negative: (B, N, P) booleans, or None if it may everywhere.
+
+        points: (N, 2) x and y in input pixels.
+        """
         if self.ignore_mask is None:
             return None
         tile_boxes, points = self.tile_boxes[:, None], points[:, None]
@@ -138,7 +144,10 @@ class Batch(NamedTuple):
 
 
 def collate(samples: Sequence[Sample], vocabulary_size: int | None) -> Batch:
-    """vocabulary_size: what each vocabulary is padded to. Equal blanks act as one, so only one is computed."""
+    """Join samples into a batch.
+
+    vocabulary_size: what each vocabulary is padded to. Equal blanks act as one, so only one is computed.
+    """
 
     def joined(name: str) -> Tensor:
         return torch.from_numpy(np.concatenate([getattr(sample, name) for sample in samples]))
@@ -154,6 +163,7 @@ def collate(samples: Sequence[Sample], vocabulary_size: int | None) -> Batch:
         tile_boxes[at, : len(sample.tile_boxes)] = sample.tile_boxes
         ignore_mask[at, : len(sample.tile_boxes), : lengths[at]] = sample.ignore_mask
     past_end = np.arange(width) - lengths[:, None]
+    prompt_weights = np.select([past_end < 0, past_end == 0], [1, blanks[:, None]], default=0)
     counts = [len(sample.boxes) for sample in samples]
     return Batch(
         pixels=default_collate([torch.from_numpy(sample.pixels) for sample in samples]),  # straight to shared memory
@@ -166,7 +176,7 @@ def collate(samples: Sequence[Sample], vocabulary_size: int | None) -> Batch:
         masks=None if samples[0].masks is None else joined("masks"),
         has_mask=joined("has_mask"),
         prompt_ids=torch.from_numpy(prompt_ids),
-        prompt_weights=torch.from_numpy((past_end < 0) + (past_end == 0) * blanks[:, None]).float(),
+        prompt_weights=torch.from_numpy(prompt_weights).float(),
         blank=torch.from_numpy(past_end >= 0),
         tile_boxes=torch.from_numpy(tile_boxes),
         ignore_mask=torch.from_numpy(ignore_mask) if ignore_mask.any() else None,

@@ -1,4 +1,4 @@
-"""Colour jitter as one matrix an image, which the device applies along with the conversion to RGB."""
+"""Colour jitter as one matrix per image, which the device applies along with the conversion to RGB."""
 
 import math
 
@@ -12,7 +12,7 @@ _BASIS = _BGR_TO_UNIT_RGB @ np.stack([_TO_GREY, np.eye(3) - _TO_GREY, _QUARTER_T
 
 
 def colour_matrix(hsv: tuple[float, float, float], random: np.random.Generator) -> np.ndarray:
-    """(3, 3) float32 that takes a row of BGR bytes to RGB in about [0, 1].
+    """Draw a colour jitter: a (3, 3) float32 matrix that takes a row of BGR bytes to RGB in about [0, 1].
 
     hsv: the largest turn of hue as a share of the circle, and the largest relative changes of saturation and value.
     """

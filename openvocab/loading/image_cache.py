@@ -12,6 +12,7 @@ from openvocab.data.dataset import RegionTextDataset, Tile
 class ImageCache:
     """Keeps the most recently used images.
 
+    datasets: where the images are read.
     long_side: larger images are shrunk to this, so each takes at most 3 × long_side² bytes.
     capacity: the most images kept.
     """
@@ -24,7 +25,7 @@ class ImageCache:
         return len(self._images)
 
     def __getitem__(self, tile: Tile) -> np.ndarray:
-        """(height, width, 3) uint8 BGR, not to be written to. Raises `UnreadableImage`."""
+        """Give an image as (height, width, 3) uint8 BGR, not to be written to. Raises `UnreadableImage`."""
         image = self._images.pop(tile, None)
         if image is None:
             image = self._decode(tile)

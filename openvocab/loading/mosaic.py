@@ -44,6 +44,7 @@ def compose(
     """Lay one image in the middle, or four around a random point, and take a random square view.
 
     images: None leaves a tile empty.
+    size: the side of the view, in pixels.
     scale: images are shown at 1 ± scale times the size at which their long side is `size`.
     translate: the view's largest shift, as a share of `size`.
     Gives the (size, size, 3) pixels, and each tile's placement or None if it is out of view.

@@ -14,7 +14,9 @@ BLANK = 0  # the id of the empty prompt
 
 
 class SampleVocabulary(NamedTuple):
-    """prompt_ids: (P,) distinct.
+    """The P prompts of one sample.
+
+    prompt_ids: (P,) distinct indices of `OnlineVocabulary.prompts`.
     columns: (G,) each region's position in `prompt_ids`. -1 if it has no class, or there was no room for its class.
     ignore_mask: (tiles, P) whether a prompt may be on a tile without a box, and so is no negative there.
     """
@@ -27,6 +29,7 @@ class SampleVocabulary(NamedTuple):
 class OnlineVocabulary:
     """Draws each sample's prompts. Inside it, the classes of all datasets are numbered in one sequence.
 
+    tables: the annotations of each dataset.
     size: the most prompts in a sample. None gives every sample all classes.
     synonyms: whether a class is drawn as any of its prompts, or always as the first.
     min_negative_count: a phrase is drawn as a negative only if it has this many boxes, when any phrase has.
@@ -54,7 +57,7 @@ class OnlineVocabulary:
 
     @property
     def prompts(self) -> list[str]:
-        """What prompt ids index."""
+        """All distinct prompts, by id. The first is the blank."""
         return self._texts.to_pylist()
 
     def sample(

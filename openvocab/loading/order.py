@@ -36,29 +36,29 @@ class TileOrder:
     """Chooses a sample's tiles, so that each image of a window is used as often as any other.
 
     count: the number of images.
-    window: the size of a window, for a draw that names none. None draws tiles independently from the whole dataset.
+    window: the size of a window, for a key that names none. None draws tiles independently from the whole dataset.
     """
 
     count: int
     window: int | None
 
-    def tiles(self, draw: SampleKey) -> list[int]:
-        """TILES image indices. The first ones of an epoch's samples are a shuffle of the dataset."""
-        shuffle = _shuffle(self.count, draw.seed, draw.epoch)
+    def tiles(self, key: SampleKey) -> list[int]:
+        """Choose a sample's TILES image indices. The first ones of an epoch's samples are a shuffle of the dataset."""
+        shuffle = _shuffle(self.count, key.seed, key.epoch)
         if self.window is None:
-            random = np.random.default_rng([draw.seed, draw.epoch, draw.position, 1])
-            return [int(shuffle[draw.position % self.count]), *random.integers(self.count, size=TILES - 1).tolist()]
+            random = np.random.default_rng([key.seed, key.epoch, key.position, 1])
+            return [int(shuffle[key.position % self.count]), *random.integers(self.count, size=TILES - 1).tolist()]
         size = min(self.window, self.count)
-        start = draw.position // size * size
-        window = draw.window or range(start, start + size)
-        positions = _tile_positions(window, draw.seed, draw.epoch)[draw.position - window.start]
+        start = key.position // size * size
+        window = key.window or range(start, start + size)
+        positions = _tile_positions(window, key.seed, key.epoch)[key.position - window.start]
         return shuffle[positions % self.count].tolist()
 
-    def finished(self, draw: SampleKey) -> list[int]:
-        """The image indices of the draw's window if it is the window's last sample, and otherwise none."""
-        if draw.window is None or draw.position != draw.window[-1]:
+    def finished(self, key: SampleKey) -> list[int]:
+        """List the image indices of the key's window if it is the window's last sample, and otherwise none."""
+        if key.window is None or key.position != key.window[-1]:
             return []
-        return _shuffle(self.count, draw.seed, draw.epoch).take(draw.window, mode="wrap").tolist()
+        return _shuffle(self.count, key.seed, key.epoch).take(key.window, mode="wrap").tolist()
 
 
 @lru_cache(maxsize=2)
@@ -86,6 +86,9 @@ class BatchPlan:
     An epoch's positions are cut into lanes, and its batches come from the lanes in turn. Each lane goes through its
     windows one by one. The lanes do not depend on the number of ranks, and so neither do the samples of a step.
 
+    images: the samples of an epoch.
+    total_batch, batch_size: the samples of an optimizer step on all ranks, and of one batch.
+    world_size, workers: the ranks, and the loader processes of each.
     window: the most images in a window, which is a whole number of batches.
     cached_images: the most images in the windows of all lanes, or `total_batch` if that is more. The workers of all
         ranks together keep this many decoded.
@@ -101,11 +104,12 @@ class BatchPlan:
 
     @property
     def accumulation(self) -> int:
+        """The batches that each rank takes in an optimizer step."""
         return self.total_batch // (self.batch_size * self.world_size)
 
     @property
     def steps(self) -> int:
-        """Optimizer steps an epoch. The last is filled up from the epoch's first images."""
+        """The optimizer steps per epoch. The last is filled up from the epoch's first images."""
         return -(-self.images // self.total_batch)
 
     @cached_property
@@ -115,7 +119,10 @@ class BatchPlan:
 
     @cached_property
     def lanes(self) -> int:
-        """One for each batch of a step. Small steps take turns among several such sets, which spreads out repeats."""
+        """The number of lanes: one for each batch of a step.
+
+        Small steps take turns among several such sets, which spreads out repeats.
+        """
         whole_windows = min(self.steps, self.cached_images // self.total_batch) // self.window_batches
         return self.total_batch // self.batch_size * max(1, min(self.workers, whole_windows))
 
@@ -136,11 +143,11 @@ class BatchPlan:
         return max(2, self.window_batches) if take_turns else 2
 
     def batches(self, rank: int, seed: int, first_step: int, epochs: int) -> Iterator[list[SampleKey]]:
-        """One rank's batches from `first_step` to the end of training."""
-        return (draws for _, draws in self.assignments(rank, seed, first_step, epochs))
+        """Yield one rank's batches from `first_step` to the end of training."""
+        return (keys for _, keys in self.assignments(rank, seed, first_step, epochs))
 
     def assignments(self, rank: int, seed: int, first_step: int, epochs: int) -> Iterator[tuple[int, list[SampleKey]]]:
-        """`batches`, each after the index of the worker that makes it. A window stays with one worker."""
+        """Yield `batches`, each after the index of the worker that makes it. A window stays with one worker."""
         per_step = self.total_batch // self.batch_size
         free = deque(list(range(max(1, self.workers))) * self.windows_per_worker)
         worker_of_lane: dict[int, int] = {}

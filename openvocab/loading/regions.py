@@ -8,7 +8,7 @@ import numpy as np
 from openvocab.data.dataset import Tile
 from openvocab.data.masks import parse_mask
 from openvocab.data.table import AnnotationTable
-from openvocab.loading.masks import place_mask
+from openvocab.loading.masks import MASK_STRIDE, place_mask
 from openvocab.loading.mosaic import Placement, move_boxes
 
 
@@ -29,21 +29,50 @@ class Regions(NamedTuple):
     masks: dict[int, np.ndarray]
 
 
+class Mosaic(NamedTuple):
+    """A sample before it has a vocabulary, a colour jitter and a flip.
+
+    pixels: (size, size, 3) uint8 BGR.
+    tiles: the T images in view.
+    tile_boxes: (T, 4) float32 xyxy of each.
+    skipped: a message for each image that could not be read.
+    """
+
+    pixels: np.ndarray
+    regions: Regions
+    tiles: list[Tile]
+    tile_boxes: np.ndarray
+    skipped: list[str]
+
+
 class RegionPlacer:
     """Finds the regions that a mosaic shows.
 
+    tables: the annotations of each dataset.
     size: the side of a sample, in pixels.
     masks: whether to draw masks.
     refit_boxes: a box with a mask becomes the box of what is visible of the mask.
+    mask_stride: the input pixels along the side of a mask's cell.
     """
 
-    def __init__(self, tables: Sequence[AnnotationTable], size: int, masks: bool, refit_boxes: bool) -> None:
+    def __init__(
+        self,
+        tables: Sequence[AnnotationTable],
+        size: int,
+        masks: bool,
+        refit_boxes: bool,
+        mask_stride: int = MASK_STRIDE,
+    ) -> None:
+        self.mask_stride = mask_stride
         self.tables, self.size, self.masks, self.refit_boxes = tables, size, masks, refit_boxes
         self.usable = [usable_regions(table) for table in tables]
         self._pseudo = [table.regions["pseudo"].to_numpy() for table in tables]
 
     def place(self, tiles: Sequence[Tile], placements: Sequence[Placement]) -> Regions:
-        """tiles, placements: the images in view, which may be none, and where each went."""
+        """Move the tiles' regions into the sample, and keep those of which enough is in view.
+
+        tiles, placements: the images in view, which may be none, and where each went.
+        """
         if not tiles:
             return Regions(np.empty((0, 4), np.float32), np.empty(0, int), np.empty(0, int), np.empty(0, bool), {})
         annotated = [self._annotations(tile) for tile in tiles]
@@ -60,7 +89,9 @@ class RegionPlacer:
         if self.masks or self.refit_boxes:
             for at, (dataset, row, owner) in enumerate(zip(datasets, rows[keep], owners, strict=True)):
                 if mask := parse_mask(self.tables[dataset].regions["mask"][row].as_py()):
-                    masks[at], fitted = place_mask(mask, sizes[owner], placements[owner], boxes[at], self.size)
+                    masks[at], fitted = place_mask(
+                        mask, sizes[owner], placements[owner], boxes[at], self.size, self.mask_stride
+                    )
                     if self.refit_boxes and fitted is not None:
                         boxes[at] = fitted
         return Regions(boxes.astype(np.float32), datasets, labels[keep], pseudo[keep], masks)
@@ -75,7 +106,7 @@ class RegionPlacer:
 
 
 def usable_regions(table: AnnotationTable) -> np.ndarray:
-    """(regions,) whether each can be trained on: it is no crowd, and some of it is inside its image."""
+    """Tell whether each region can be trained on: it is no crowd, and some of it is inside its image."""
     usable = ~table.regions["crowd"].to_numpy()
     owners = table.regions["image"].to_numpy()
     for axis, side in enumerate(("width", "height")):

@@ -1,7 +1,7 @@
 """Training samples: mosaics of one or more datasets, each with its own vocabulary."""
 
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -18,15 +18,23 @@ from openvocab.loading.masks import MASK_STRIDE
 from openvocab.loading.mosaic import compose
 from openvocab.loading.online_vocabulary import OnlineVocabulary
 from openvocab.loading.order import WINDOW, SampleKey, TileOrder
-from openvocab.loading.regions import RegionPlacer, Regions
+from openvocab.loading.regions import Mosaic, RegionPlacer
 from openvocab.media.images import UnreadableImage
+
+_MAX_REFETCH = 1000
+_REFETCH_IN_WINDOW = 10  # the first replacements come from images that are decoded already
 
 
 @dataclass(frozen=True)
 class Augmentation:
-    """mosaic_off_epochs: the last epochs, in which samples are single images.
+    """The settings of the built-in augmentations.
+
+    mosaic: whether a sample is made of four images.
+    mosaic_off_epochs: the last epochs, in which samples are single images.
     window: tiles come from a window of up to this many images; None draws them independently, and decodes all four.
-    scale, translate: see `compose`. hsv: see `colour_matrix`. flip, mixup: probabilities.
+    scale, translate: see `compose`.
+    flip, mixup: the probabilities of a horizontal flip, and of blending two mosaics.
+    hsv: see `colour_matrix`.
     refit_boxes: a box with a mask becomes the box of what is visible of the mask.
     """
 
@@ -47,7 +55,7 @@ class Augmentation:
 
 
 class Sample(NamedTuple):
-    """The fields are those of `Batch`, for one image."""
+    """One training image with its targets. The fields are those of `Batch`."""
 
     pixels: np.ndarray
     colour: np.ndarray
@@ -62,29 +70,15 @@ class Sample(NamedTuple):
     skipped: list[str]
 
 
-class Mosaic(NamedTuple):
-    """A sample before it has a vocabulary, a colour jitter and a flip.
-
-    pixels: (size, size, 3) uint8 BGR.
-    tiles: the T images in view.
-    tile_boxes: (T, 4) float32 xyxy of each.
-    skipped: a message for each image that could not be read.
-    """
-
-    pixels: np.ndarray
-    regions: Regions
-    tiles: list[Tile]
-    tile_boxes: np.ndarray
-    skipped: list[str]
-
-
 class TrainingSamples:
-    """Indexed by a `SampleKey`.
+    """Makes the training sample that a `SampleKey` determines.
 
+    datasets: those to mix.
     size: the side of a sample, in pixels.
     masks: whether samples carry masks.
     vocabulary_size, synonyms, min_negative_count: see `OnlineVocabulary`.
     balance: images of classes that are on less than this share of images are repeated (Gupta et al., 2019).
+    pipeline: `TRANSFORMS` configs, which run after the mosaic and before the colour jitter and flip; see `Pipeline`.
     """
 
     def __init__(
@@ -97,10 +91,16 @@ class TrainingSamples:
         synonyms: bool = True,
         min_negative_count: int = 1,
         balance: float = 0.0,
+        pipeline: Sequence[Mapping[str, Any]] | None = None,
     ) -> None:
         self.datasets, self.size, self.augmentation, self.masks = datasets, size, augmentation, masks
         tables = [dataset.table for dataset in datasets]
-        self._placer = RegionPlacer(tables, size, masks, augmentation.refit_boxes)
+        self._pipeline = None
+        if pipeline:
+            from openvocab.loading.pipeline import Pipeline  # `inspect` draws samples without importing MMDetection
+
+            self._pipeline = Pipeline(pipeline, tables, size, masks)
+        self._placer = RegionPlacer(tables, size, masks, augmentation.refit_boxes, 1 if pipeline else MASK_STRIDE)
         for dataset, usable in zip(datasets, self._placer.usable, strict=True):
             _check_trainable(dataset, usable, masks)
         self.vocabulary = OnlineVocabulary(tables, vocabulary_size, synonyms, min_negative_count)
@@ -126,7 +126,7 @@ class TrainingSamples:
         return {"classes": list(prompts), "prompts": list(prompts.values())}
 
     def summary(self) -> list[str]:
-        """A line for each dataset that accounts for its boxes."""
+        """Account for each dataset's boxes, in a line for the log."""
         lines = []
         for dataset, usable in zip(self.datasets, self._placer.usable, strict=True):
             table = dataset.table
@@ -137,14 +137,17 @@ class TrainingSamples:
             )
         return lines
 
-    def __getitem__(self, draw: SampleKey) -> Sample:
-        random = np.random.default_rng([draw.seed, draw.epoch, draw.position])
-        sample = self._with_vocabulary(self._mosaic(draw, random), random)
+    def __getitem__(self, key: SampleKey) -> Sample:
+        random = np.random.default_rng([key.seed, key.epoch, key.position])
+        sample = self._with_vocabulary(self._transformed_mosaic(key, random), random)
         return _mirrored(sample) if random.random() < self.augmentation.flip else sample
 
-    def read_tiles(self, draw: SampleKey, count: int) -> tuple[list[Tile], list[np.ndarray | None], list[str]]:
-        """A sample's first `count` tiles, their images, and a message for each that is None as it can't be read."""
-        tiles = [self._tile(index) for index in self.order.tiles(draw)[:count]]
+    def read_tiles(self, key: SampleKey, count: int) -> tuple[list[Tile], list[np.ndarray | None], list[str]]:
+        """Read a sample's first `count` tiles.
+
+        Gives the tiles, their images, and a message for each image that is None because it can't be read.
+        """
+        tiles = [self._tile(index) for index in self.order.tiles(key)[:count]]
         images: list[np.ndarray | None] = []
         skipped = []
         for tile in tiles:
@@ -153,19 +156,38 @@ class TrainingSamples:
             except UnreadableImage as error:
                 images.append(None)
                 skipped.append(str(error))
-        self.cache.release(map(self._tile, self.order.finished(draw)))
+        self.cache.release(map(self._tile, self.order.finished(key)))
         return tiles, images, skipped
 
     def _tile(self, index: int) -> Tile:
         dataset = bisect_right(self._ends, index)
         return dataset, self._rows[dataset].item(index - self._ends[dataset])
 
-    def _mosaic(self, draw: SampleKey, random: np.random.Generator) -> Mosaic:
+    def _transformed_mosaic(self, key: SampleKey, random: np.random.Generator) -> Mosaic:
+        """The key's mosaic after the pipeline. One that a transform rejects is replaced, as in MMDetection."""
+        mosaic = self._mosaic(key, random)
+        if self._pipeline is None:
+            return mosaic
+        # A generator of its own, so that a pipeline leaves the other augmentations as they were.
+        (own_random,) = random.spawn(1)
+        for attempt in range(_MAX_REFETCH):
+            if transformed := self._pipeline(mosaic, int(own_random.integers(2**63))):
+                return transformed
+            window = key.window if attempt < _REFETCH_IN_WINDOW else None
+            positions = window or range(len(self))
+            position = positions[own_random.integers(len(positions))]
+            mosaic = self._mosaic(key._replace(position=position, window=window), own_random)
+        raise UserError(
+            f"train_dataloader.pipeline returned None for {_MAX_REFETCH} samples in a row. "
+            "Loosen its filters, and check that each transform returns its dict."
+        )
+
+    def _mosaic(self, key: SampleKey, random: np.random.Generator) -> Mosaic:
         """One image, a mosaic of four, or a MixUp of two mosaics."""
         settings, count = self.augmentation, 1
-        if settings.mosaic and draw.epochs_left > settings.mosaic_off_epochs:
+        if settings.mosaic and key.epochs_left > settings.mosaic_off_epochs:
             count = 8 if random.random() < settings.mixup else 4
-        tiles, images, skipped = self.read_tiles(draw, count)
+        tiles, images, skipped = self.read_tiles(key, count)
 
         pixels, placements = compose(images[:4], self.size, settings.scale, settings.translate, random)
         if count == 8:

@@ -2,6 +2,7 @@
 
 import mmap
 from collections import Counter
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -22,7 +23,7 @@ Id = int | str
 class _Category(msgspec.Struct):
     id: Id
     name: str | int
-    supercategory: Any = None
+    supercategory: object = None
     synonyms: list[str] | None = None
     frequency: str | None = None
     split: str | None = None
@@ -53,15 +54,21 @@ class _File(msgspec.Struct):
     images: list[_Image]
     annotations: list[msgspec.Raw] = msgspec.field(default_factory=list)
     categories: list[_Category] = msgspec.field(default_factory=list)
-    info: Any = None
+    info: object = None
 
 
 def find_splits(path: Path) -> list[Split]:
+    """Find the splits of a JSON file, or of a folder that has such files in it or one level down."""
     if path.is_file():
         return [_split(path, _short_name(path))] if path.suffix.lower() == ".json" else []
     files = [file for file in sorted([*path.glob("*.json"), *path.glob("*/*.json")]) if _has_boxes(file)]
     uses = Counter(map(_short_name, files))
     return [_split(file, name if uses[name := _short_name(file)] == 1 else file.stem) for file in files]
+
+
+def file_table(path: Path) -> AnnotationTable:
+    """Read a COCO file, whatever its name, through the cache of tables."""
+    return _split(path, _short_name(path)).table()
 
 
 def _has_boxes(path: Path) -> bool:
@@ -86,6 +93,7 @@ def _split(path: Path, name: str) -> Split:
 
 
 def read(path: Path) -> AnnotationTable:
+    """Parse an annotation file. Faulty records are left out, and noted in the table's `faults`."""
     file: _File = read_json(path, _File)
     faults = Faults()
     for what, records in (("image", file.images), ("category", file.categories)):
@@ -132,7 +140,7 @@ def _file_name(image: _Image) -> str:
     return image.file_name
 
 
-def _listed(ids: Any, labels: IdIndex) -> list[int]:
+def _listed(ids: Sequence[Id], labels: IdIndex) -> list[int]:
     return [labels[each] for each in ids if labels[each] >= 0]
 
 

@@ -1,6 +1,7 @@
 """Pascal VOC: an XML file for each image."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from openvocab.text.vocabulary import clean
 
 
 def find_splits(path: Path) -> list[Split]:
+    """Find a folder's splits: by the lists in ImageSets/Main, or else by the folders that the XML files are in."""
     files = [file for file in sorted(path.rglob("*.[xX][mM][lL]")) if not _is_hidden(file.relative_to(path))]
     if not files:
         return []
@@ -60,26 +62,28 @@ def _parse_all(files: tuple[Path, ...]) -> dict[Path, ElementTree.Element | str]
     return roots
 
 
-def _read(folder: Path, members: list[Path], parse: Any) -> AnnotationTable:
+def _read(
+    folder: Path, members: list[Path], parse: Callable[[], dict[Path, ElementTree.Element | str]]
+) -> AnnotationTable:
     roots = parse()
     parsed = [root for root in roots.values() if not isinstance(root, str)]
     names = sorted({clean(name.text or "") for root in parsed for name in root.iterfind("object/name")} - {""})
     labels = {name: label for label, name in enumerate(names)}
-    pictures = defaultdict(list)
-    for picture in filter(is_image_name, sorted(folder.rglob("*"))):
-        pictures[comparable_name(picture.stem)].append(picture)
+    files_by_stem = defaultdict(list)
+    for image_file in filter(is_image_name, sorted(folder.rglob("*"))):
+        files_by_stem[comparable_name(image_file.stem)].append(image_file)
 
     faults = Faults()
-    images: dict[str, list[Any]] = defaultdict(list)
-    regions: dict[str, list[Any]] = defaultdict(list)
+    images: dict[str, Any] = defaultdict(list)
+    regions: dict[str, Any] = defaultdict(list)
     for file in members:
         root = roots[file]
         if isinstance(root, str):
             faults.add(root, lost_images=1)
             continue
-        picture = _picture(file, root, pictures[comparable_name(file.stem)], folder)
+        image_file = _image_file(file, root, files_by_stem[comparable_name(file.stem)], folder)
         try:
-            width, height = _size(root, picture)
+            width, height = _size(root, image_file)
         except UnreadableImage as error:
             faults.add(f"{file}: {error}", lost_boxes=len(root.findall("object")), lost_images=1)
             continue
@@ -95,24 +99,24 @@ def _read(folder: Path, members: list[Path], parse: Any) -> AnnotationTable:
             regions["image"].append(len(images["file"]))
             regions["label"].append(label)
             regions["box"].append((x1, y1, x2 - x1, y2 - y1))
-        images["file"].append(str(picture.resolve()))
+        images["file"].append(str(image_file.resolve()))
         images["width"].append(width)
         images["height"].append(height)
     return AnnotationTable.build(folder, "detection", {"name": names}, images, regions, faults)
 
 
-def _picture(file: Path, root: ElementTree.Element, same_stem: list[Path], folder: Path) -> Path:
+def _image_file(file: Path, root: ElementTree.Element, same_stem: list[Path], folder: Path) -> Path:
     """The nearest image named like the XML file. `filename` comes second, because renaming leaves it stale."""
     if same_stem:
-        return max(same_stem, key=lambda picture: len(set(picture.parents) & set(file.parents)))
+        return max(same_stem, key=lambda image_file: len(set(image_file.parents) & set(file.parents)))
     recorded = root.findtext("filename", file.stem).strip()
     found = (locate(top, recorded) for top in (file.parent, folder / "JPEGImages", folder / "images"))
     return next(filter(None, found), folder / recorded)
 
 
-def _size(root: ElementTree.Element, picture: Path) -> tuple[int, int]:
+def _size(root: ElementTree.Element, image_file: Path) -> tuple[int, int]:
     try:
         width, height = (int(float(root.findtext(f"size/{side}", ""))) for side in ("width", "height"))
     except ValueError:
-        return image_size(picture)
-    return (width, height) if width and height else image_size(picture)
+        return image_size(image_file)
+    return (width, height) if width and height else image_size(image_file)

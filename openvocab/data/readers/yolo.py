@@ -21,6 +21,7 @@ _LARGEST_FRACTION = 1.5  # exporters let boxes stick out a little; anything larg
 
 
 def find_splits(path: Path) -> list[Split]:
+    """Find the splits that a `data.yaml` lists, given the file or its folder."""
     files = [path] if path.is_file() else sorted(path.iterdir(), key=lambda file: (file.stem != "data", file))
     for file in files:
         if file.suffix.lower() in _SUFFIXES and not file.name.startswith("."):
@@ -39,8 +40,10 @@ def _read_settings(file: Path) -> dict[str, Any]:
     return settings if isinstance(settings, dict) else {}
 
 
-def _class_names(file: Path, names: Any) -> dict[int, str]:
-    pairs = list(names.items() if isinstance(names, dict) else enumerate(names if isinstance(names, list) else []))
+def _class_names(file: Path, names: object) -> dict[int, str]:
+    if isinstance(names, list):
+        names = dict(enumerate(names))
+    pairs = list(names.items()) if isinstance(names, dict) else []
     if not pairs or not all(str(id_).isdecimal() and isinstance(name, str) and name.strip() for id_, name in pairs):
         raise UserError(f"{file}: `names` must be a list of class names, or a mapping from class ids to names.")
     return dict(sorted((int(id_), clean(name)) for id_, name in pairs))
@@ -49,13 +52,15 @@ def _class_names(file: Path, names: Any) -> dict[int, str]:
 def _splits(file: Path, settings: dict[str, Any]) -> list[Split]:
     names = _class_names(file, settings.get("names"))
     folder = file.resolve().parent
-    roots = [folder, *filter(None, [settings.get("path") and locate(folder, str(settings["path"]))])]
+    roots = [folder]
+    if settings.get("path") and (named_root := locate(folder, str(settings["path"]))):
+        roots.append(named_root)
     splits = []
     for name in ("train", "val", "valid", "test"):
         entries = settings.get(name) or []
         found = [_entry(roots, str(entry)) for entry in (entries if isinstance(entries, list) else [entries])]
-        if pictures := [picture for entry in found if entry for picture in _pictures(entry, folder)]:
-            pairs = [(picture, _label_file(picture)) for picture in pictures]
+        if image_files := [image_file for entry in found if entry for image_file in _image_files(entry, folder)]:
+            pairs = [(image_file, _label_file(image_file)) for image_file in image_files]
             inputs = [file, *(each for pair in pairs for each in pair if each and each.exists())]
             splits.append(Split(name, partial(_read, file, names, pairs), inputs, [folder]))
     if not splits:
@@ -76,32 +81,32 @@ def _ends_alike(path: Path, recorded: str) -> bool:
     return path.name != "images" or len(parts) == 1 or not any(each.is_dir() for each in path.iterdir())
 
 
-def _pictures(entry: Path, folder: Path) -> list[Path]:
+def _image_files(entry: Path, folder: Path) -> list[Path]:
     if entry.is_dir():
-        return [picture for picture in sorted(entry.rglob("*")) if is_image_name(picture)]
+        return [image_file for image_file in sorted(entry.rglob("*")) if is_image_name(image_file)]
     lines = filter(None, map(str.strip, read_text(entry).splitlines()))
     return [locate(entry.parent, line) or locate(folder, line) or folder / line for line in lines]
 
 
-def _label_file(picture: Path) -> Path | None:
-    parts = list(picture.parent.parts)
-    folders = [picture.parent]
+def _label_file(image_file: Path) -> Path | None:
+    parts = list(image_file.parent.parts)
+    folders = [image_file.parent]
     if marks := [at for at, part in enumerate(parts) if part.lower() == "images"]:
         top = Path(*parts[: marks[-1]])
         folders.insert(0, (locate(top, "labels") or top).joinpath(*parts[marks[-1] + 1 :]))
-    return next(filter(None, (locate(folder, picture.stem + ".txt") for folder in folders)), None)
+    return next(filter(None, (locate(folder, image_file.stem + ".txt") for folder in folders)), None)
 
 
 def _read(file: Path, names: dict[int, str], pairs: list[tuple[Path, Path | None]]) -> AnnotationTable:
     labels = {id_: label for label, id_ in enumerate(names)}
     faults = Faults()
-    images: dict[str, list[Any]] = defaultdict(list)
-    regions: dict[str, list[Any]] = defaultdict(list)
-    for picture, label_file in pairs:
+    images: dict[str, Any] = defaultdict(list)
+    regions: dict[str, Any] = defaultdict(list)
+    for image_file, label_file in pairs:
         text = read_text(label_file) if label_file else ""
         lines = [(number, line) for number, line in enumerate(text.splitlines(), 1) if line.strip()]
         try:
-            width, height = image_size(picture)
+            width, height = image_size(image_file)
         except UnreadableImage as error:
             faults.add(str(error), lost_boxes=len(lines), lost_images=1)
             continue
@@ -113,13 +118,13 @@ def _read(file: Path, names: dict[int, str], pairs: list[tuple[Path, Path | None
                 continue
             for column, value in (("image", len(images["file"])), ("label", label), ("box", box), ("mask", mask)):
                 regions[column].append(value)
-        for column, value in (("file", str(picture)), ("width", width), ("height", height)):
+        for column, value in (("file", str(image_file)), ("width", width), ("height", height)):
             images[column].append(value)
     classes = {"id": list(names), "name": list(names.values())}
     return AnnotationTable.build(file, "detection", classes, images, regions, faults)
 
 
-def _region(line: str, labels: dict[int, int], width: int, height: int) -> tuple[int, Any, str | None]:
+def _region(line: str, labels: dict[int, int], width: int, height: int) -> tuple[int, list[float], str | None]:
     """A line's label, xywh box in pixels, and polygon as JSON."""
     class_id, *fractions = map(float, line.split())
     if class_id not in labels:

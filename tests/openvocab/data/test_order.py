@@ -24,7 +24,7 @@ def test_other_batches_decode_each_image_once(total, batch_size, ranks):
 @pytest.mark.parametrize(("images", "total", "workers"), [(5, 5, 0), (704, 16, 0), (704, 16, 4), (6144, 512, 4)])
 def test_every_image_is_once_in_each_place_of_a_mosaic(images, total, workers):
     plan, order = BatchPlan(images, total, min(total, 16), 1, workers), TileOrder(images, 128)
-    tiles = np.array([order.tiles(draw) for batch in plan.batches(0, 0, 0, 1) for draw in batch])
+    tiles = np.array([order.tiles(key) for batch in plan.batches(0, 0, 0, 1) for key in batch])
     assert all(Counter(place.tolist()) == dict.fromkeys(range(images), 1) for place in tiles.T)
     assert np.mean([len(set(mosaic)) for mosaic in tiles[:, :4].tolist()]) > 3.5
 
@@ -40,4 +40,4 @@ def test_steps_hold_the_same_samples_on_any_number_of_ranks_and_after_a_resume(w
 
     assert steps(1) == steps(2) == steps(4)
     assert steps(2, first=17) == steps(1)[17:]
-    assert sorted(draw.position for step in steps(1)[:13] for batch in step for draw in batch) == list(range(104))
+    assert sorted(key.position for step in steps(1)[:13] for batch in step for key in batch) == list(range(104))

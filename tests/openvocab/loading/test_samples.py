@@ -39,7 +39,7 @@ def patches(tmp_path_factory):
     return open_dataset(datasets.write_json(folder / "a.json", content))
 
 
-def draws(count, epochs_left=9):
+def keys(count, epochs_left=9):
     return [SampleKey(0, 0, position, epochs_left) for position in range(count)]
 
 
@@ -47,7 +47,7 @@ def draws(count, epochs_left=9):
 def test_boxes_masks_and_texts_follow_the_pixels(patches, changes):
     samples = TrainingSamples([patches], 192, Augmentation(**changes), masks=True)
     checked = 0
-    for sample in (samples[draw] for draw in draws(40)):
+    for sample in (samples[key] for key in keys(40)):
         for box, label, mask, has_mask in zip(sample.boxes, sample.labels, sample.masks, sample.has_mask, strict=True):
             colour = COLOURS[samples.vocabulary.prompts[sample.prompt_ids[label]]]
             is_colour = np.abs(sample.pixels.astype(int) - colour).max(2) < 100
@@ -66,22 +66,22 @@ def test_boxes_masks_and_texts_follow_the_pixels(patches, changes):
 
 def test_refitting_keeps_the_boxes_without_a_mask(patches):
     plain, refitted = (TrainingSamples([patches], 128, Augmentation(refit_boxes=each)) for each in (False, True))
-    assert [len(plain[draw].boxes) for draw in draws(20)] == [len(refitted[draw].boxes) for draw in draws(20)]
+    assert [len(plain[key].boxes) for key in keys(20)] == [len(refitted[key].boxes) for key in keys(20)]
 
 
 def test_mosaic_ends_at_the_stated_epoch_in_mixed_datasets(patches):
     samples = TrainingSamples([patches, patches], 128, Augmentation(mosaic_off_epochs=2, mixup=0.5))
-    assert max(len(samples[draw].tile_boxes) for draw in draws(24, epochs_left=3)) == 8
-    assert {len(samples[draw].tile_boxes) for draw in draws(24, epochs_left=2)} == {1}
+    assert max(len(samples[key].tile_boxes) for key in keys(24, epochs_left=3)) == 8
+    assert {len(samples[key].tile_boxes) for key in keys(24, epochs_left=2)} == {1}
 
 
 def test_a_sample_depends_only_on_its_draw_and_an_image_is_decoded_once(patches, monkeypatch):
     reads, read = [], dataset_module.read_image
     monkeypatch.setattr(dataset_module, "read_image", lambda *arguments: reads.append(1) or read(*arguments))
     used = TrainingSamples([patches], 128, Augmentation())
-    last = [used[draw] for draw in draws(12)][-1]
+    last = [used[key] for key in keys(12)][-1]
     assert len(reads) == 12
-    fresh = TrainingSamples([patches], 128, Augmentation())[draws(12)[-1]]
+    fresh = TrainingSamples([patches], 128, Augmentation())[keys(12)[-1]]
     np.testing.assert_equal(fresh, last)
 
 
@@ -89,7 +89,7 @@ def test_workers_follow_the_plan_and_decode_each_image_once(tmp_path, monkeypatc
     path = datasets.write_json(tmp_path / "a.json", datasets.detection(tmp_path / "images", ["dog"], count=48))
     model = SimpleNamespace(settings=SimpleNamespace(input_size=64), trains_masks=False)
     loader = TrainingLoader(model, {"annotations": path}, 2, 6, num_workers=2, augmentation={"window": 8})
-    expected = [[loader.dataset[draw].pixels for draw in batch] for batch in loader.plan.batches(0, 0, 0, 1)]
+    expected = [[loader.dataset[key].pixels for key in batch] for batch in loader.plan.batches(0, 0, 0, 1)]
 
     loader = TrainingLoader(model, {"annotations": path}, 2, 6, num_workers=2, augmentation={"window": 8})
     reads, read = multiprocessing.Value("i"), dataset_module.read_image
@@ -109,7 +109,7 @@ def test_vocabulary_has_the_positives_and_at_most_80_prompts(tmp_path):
     content = datasets.detection(tmp_path / "images", [f"class {index}" for index in range(200)])
     samples = TrainingSamples([open_dataset(datasets.write_json(tmp_path / "a.json", content))], 64, Augmentation())
     seen = set()
-    for sample in (samples[draw] for draw in draws(20)):
+    for sample in (samples[key] for key in keys(20)):
         assert len(set(sample.prompt_ids)) == len(sample.prompt_ids) == 80
         assert all(int(samples.vocabulary.prompts[sample.prompt_ids[label]][6:]) < 12 for label in sample.labels)
         seen |= set(sample.prompt_ids)
@@ -118,7 +118,7 @@ def test_vocabulary_has_the_positives_and_at_most_80_prompts(tmp_path):
 
 def test_boxes_whose_class_finds_no_room_are_left_out(patches):
     narrow, wide = (TrainingSamples([patches], 128, Augmentation(flip=0), vocabulary_size=size) for size in (1, 80))
-    for few, every in ((narrow[draw], wide[draw]) for draw in draws(12)):
+    for few, every in ((narrow[key], wide[key]) for key in keys(12)):
         assert len(few.boxes) > 0 or len(every.boxes) == 0
         np.testing.assert_equal(few.boxes, every.boxes[every.prompt_ids[every.labels] == few.prompt_ids.item()])
 
@@ -139,7 +139,7 @@ def test_negatives_are_only_what_each_tile_is_known_to_lack(tmp_path):
 
 def test_batches_pad_with_the_blank_and_know_each_tile(patches):
     samples = TrainingSamples([patches], 64, Augmentation(hsv=(0, 0, 0)))
-    sample = samples[draws(1)[0]]._replace(
+    sample = samples[keys(1)[0]]._replace(
         tile_boxes=np.float32([[0, 0, 32, 64]]), ignore_mask=np.array([[False, True, False]])
     )
     batch = collate([sample], 80)
