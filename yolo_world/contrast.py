@@ -15,7 +15,7 @@ _INITIAL_LOG_SCALES = {"l2": math.log(1 / 0.07), "batch": -1.0, None: 0.0}
 
 
 def by_cell(x: Tensor) -> Tensor:
-    """(B, C, H, W) to (B, H · W, C)."""
+    """List a (B, C, H, W) map's cells, as (B, H · W, C)."""
     # With `flatten(2).mT`, one image's gradient gets strides that the CPU's BatchNorm misreads.
     return x.permute(0, 2, 3, 1).flatten(1, 2)
 
@@ -31,14 +31,17 @@ class TextMap(NamedTuple):
     constant: Tensor
 
     def classifier(self, text: Tensor) -> tuple[Tensor, Tensor]:
-        """(..., P, D) to weights (..., P, K) and biases (..., P)."""
+        """Give the (..., P, K) weights and the (..., P) biases for (..., P, D) embeddings."""
         return text @ self.matrix, text @ self.vector + self.constant
 
 
 class TextContrast(nn.Module):
     """logit = exp(logit_scale) · ⟨normalise(W h + b), text⟩ + bias, for one level's hidden features h.
 
+    text_width: D, the width of the embeddings.
     normalisation: "l2" (v1), "batch" (v2) or None.
+    stride: the level's, which sets the initial bias.
+    norm_cfg: of the BatchNorm.
     """
 
     def __init__(self, text_width: int, normalisation: str | None, stride: int, norm_cfg: dict[str, Any]) -> None:
@@ -51,7 +54,11 @@ class TextContrast(nn.Module):
         self.bias = nn.Parameter(torch.tensor(math.log(5 / 80 / (640 / stride) ** 2)))
 
     def forward(self, hidden: Tensor, embedding: nn.Conv2d) -> tuple[Tensor, TextMap]:
-        """hidden: (B, C, H, W). embedding: W and b. Gives (B, H · W, K) features, and the map for them."""
+        """Give (B, H · W, K) features, and the map from a prompt to its classifier on them.
+
+        hidden: (B, C, H, W).
+        embedding: the convolution that holds W and b.
+        """
         if self.unit_length:
             features = functional.normalize(by_cell(embedding(hidden)).float(), dim=2)
             return features, self._unit_map(torch.eye(features.shape[2], device=hidden.device))
@@ -60,7 +67,7 @@ class TextContrast(nn.Module):
             return features, self._linear_map(embedding, features)
 
     def folded(self, embedding: nn.Conv2d) -> tuple[nn.Conv2d | None, TextMap]:
-        """The convolution whose normalised output is the features, or None if they are h itself, and their map."""
+        """Give the convolution whose normalised output is the features, or None if they are h itself, and their map."""
         if not self.unit_length:
             return None, self._linear_map(embedding, None)
         # With [W b] = Q R, the embedding is Q R [h; 1], and Q changes no length.
@@ -86,8 +93,10 @@ class TextContrast(nn.Module):
         return TextMap(weight * scale, bias * scale, self.bias)
 
 
-def _batch_statistics(norm: Any, weight: Tensor, bias: Tensor, features: Tensor) -> tuple[Tensor, Tensor]:
-    """The mean and variance of W h + b, from those of h, so that the wide embedding is never formed."""
+def _batch_statistics(
+    norm: nn.BatchNorm2d | nn.SyncBatchNorm, weight: Tensor, bias: Tensor, features: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Compute the mean and variance of W h + b, from those of h, so that the wide embedding is never formed."""
     synchronised = isinstance(norm, SyncBatchNorm | nn.SyncBatchNorm) and torch.distributed.is_initialized()
     count = len(features) * (torch.distributed.get_world_size() if synchronised else 1)
 

@@ -14,6 +14,7 @@ from openvocab.models.base import OpenVocabularyDetector
 from openvocab.models.building import part_class
 from yolo_world.folding import FoldedYOLOWorld
 from yolo_world.head import Predictions
+from yolo_world.loss import RegionTextLoss
 from yolo_world.neck import Projections, TextGuidedNeck
 
 # isort: split
@@ -35,7 +36,6 @@ class YOLOWorld(OpenVocabularyDetector):
 
     scope = "mmyolo"
     sums_over_batch = True
-    has_fixed_shapes = True
 
     def __init__(
         self,
@@ -50,7 +50,7 @@ class YOLOWorld(OpenVocabularyDetector):
         strides = bbox_head.get("featmap_strides", STRIDES)
         self.backbone, self.backbone_adapter = build_backbone(backbone, strides, UNIT_RGB)
         text = {"text_width": self.text_encoder.dim}
-        neck = _sized_neck(neck, backbone) | {"type": part_class(neck["type"], MODELS)}
+        neck = _sized_neck(neck, backbone) | {"type": part_class(neck, MODELS)}
         self.reads_text = issubclass(neck["type"], TextGuidedNeck)
         self.neck = MODELS.build(text | neck if self.reads_text else neck)
         neck_widths = [make_divisible(each, neck["widen_factor"]) for each in neck["in_channels"]]
@@ -64,10 +64,12 @@ class YOLOWorld(OpenVocabularyDetector):
         }
         self.bbox_head = MODELS.build(text | head_defaults | bbox_head)
         self.criterion = MODELS.build({"type": "RegionTextLoss"} | (loss or {}))
+        self.has_fixed_shapes = not (isinstance(self.criterion, RegionTextLoss) and self.criterion.has_stock_parts)
 
     def init_weights(self) -> None:
-        self.backbone_adapter.init_weights_of(self.backbone)
-        self.backbone.is_init = True  # so that MMEngine passes over it
+        if not self.is_init:
+            self.backbone_adapter.init_weights_of(self.backbone)
+            self.backbone.is_init = True  # type: ignore[assignment]  # so that MMEngine passes over it
         super().init_weights()
 
     def mask_layers(self) -> list[nn.Module]:
@@ -102,7 +104,7 @@ class YOLOWorld(OpenVocabularyDetector):
         return FoldedYOLOWorld(self, blank)
 
     def adapt_state(self, state: dict[str, Tensor]) -> dict[str, Tensor]:
-        """A CSP layer that has lost its text branch keeps the columns of `final_conv` that read the others."""
+        """Fit a text-guided neck's weights to a plain one, by dropping the text branch's columns of `final_conv`."""
         state, own = dict(super().adapt_state(state)), self.state_dict()
         for key in own:
             gate = key.replace("final_conv.conv.weight", "attn_block.bias")

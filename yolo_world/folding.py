@@ -15,7 +15,7 @@ from openvocab.inference.candidates import MAX_CANDIDATES, Candidates, DenseCand
 from openvocab.models.backbones import UNIT_RGB, PixelNorm
 from openvocab.models.base import FoldedDetector
 from openvocab.models.topk import Pairs, best_first, best_pairs, merge_pairs, take_rows
-from yolo_world.contrast import TextMap
+from yolo_world.contrast import TextContrast, TextMap
 from yolo_world.head import by_anchor, cell_anchors, decode_boxes
 from yolo_world.sparse import branch_at
 
@@ -52,8 +52,8 @@ def fold_pixel_norm(backbone: nn.Module, pixel_norm: PixelNorm) -> bool:
     return True
 
 
-def products(features: Tensor, weights: Tensor) -> Tensor:
-    """(B, H, W, K) and (P, K) to (B, H, W, P)."""
+def _linear(features: Tensor, weights: Tensor) -> Tensor:
+    """Give the (B, H, W, P) dot products of (B, H, W, K) features and (P, K) weights."""
     if torch.jit.is_tracing() or features.is_cuda:
         return features @ weights.transpose(0, 1)
     # PyTorch's convolutions are up to twice as fast as its matrix products on a CPU.
@@ -63,11 +63,11 @@ def products(features: Tensor, weights: Tensor) -> Tensor:
 def prompt_logits(features: dict[str, Tensor], vocabulary: dict[str, Tensor], prompts: slice | None = None) -> Tensor:
     """Give (B, H, W, P) for one level's `class_features`, and for all prompts or a slice of them."""
     weights = (vocabulary[name] if prompts is None else vocabulary[name][prompts] for name in features)
-    return reduce(torch.add, map(products, features.values(), weights))
+    return reduce(torch.add, map(_linear, features.values(), weights))
 
 
 def topk_logit_threshold(logits: Tensor, images: Tensor, batch_size: int) -> Tensor:
-    """A logit that enough candidates of the same image exceed, so that those below it can't reach NMS.
+    """Find a logit that enough candidates of the same image exceed, so that those below it can't reach NMS.
 
     It is found by counting groups' maxima above some fixed levels, which is far cheaper than a top-k.
     logits: (N, P) at anchors of the (N,) images. Gives (N, 1).
@@ -83,16 +83,21 @@ def topk_logit_threshold(logits: Tensor, images: Tensor, batch_size: int) -> Ten
 
 
 class FoldedClassifier(nn.Module):
-    """One level's class branch, which never forms the object embedding."""
+    """One level's class branch, which never forms the object embedding.
 
-    def __init__(self, branch: nn.Sequential, contrast: Any) -> None:
+    branch, contrast: the head's, for this level.
+    """
+
+    def __init__(self, branch: nn.Sequential, contrast: TextContrast) -> None:
         super().__init__()
         self.hidden = branch[:2]
-        self.narrow, text_map = contrast.folded(branch[2])
+        embedding = branch[2]
+        assert isinstance(embedding, nn.Conv2d)
+        self.narrow, text_map = contrast.folded(embedding)
         self.text_map = TextMap(*(each.detach().clone() for each in text_map))  # no buffers: they stay float32
 
     def forward(self, x: Tensor) -> Tensor:
-        """(B, K, H, W) features, on which each prompt is a linear classifier."""
+        """Give (B, K, H, W) features, on which each prompt is a linear classifier."""
         hidden = self.hidden(x)
         if self.narrow is None:
             return hidden
@@ -120,7 +125,8 @@ class FoldedYOLOWorld(FoldedDetector):
         self.split, self.blank, self.reads_text = detector.learned.split, blank.to(detector.device), detector.reads_text
         self.reads_bytes = fold_pixel_norm(self.backbone, self.backbone_adapter.pixel_norm)
         # A transformer's trace holds the padding and the position embeddings of one image size.
-        self.takes_any_shape = not any(isinstance(each, nn.LayerNorm) for each in self.backbone.modules())
+        has_layer_norm = any(isinstance(each, nn.LayerNorm) for each in self.backbone.modules())
+        self.takes_any_shape = not (has_layer_norm or self.backbone_adapter.resizes)
         self.dtype = torch.float32
         self.requires_grad_(False).to(memory_format=torch.channels_last)
 
@@ -134,6 +140,7 @@ class FoldedYOLOWorld(FoldedDetector):
         prompts = self.split(embeddings)
         vocabulary: dict[str, Tensor] = {}
         if self.reads_text:
+            # A short vocabulary gets one blank. This is arithmetic and not an `if`, so that a trace holds for any.
             count = torch.as_tensor(embeddings.shape[0])
             text = torch.cat([prompts.text, self.blank])[: count + (count < TRAINING_VOCABULARY).long()]
             vocabulary |= self.neck.guides(text[None].to(self.dtype))
@@ -165,14 +172,16 @@ class FoldedYOLOWorld(FoldedDetector):
         return features
 
     def logits(self, level: int, x: Tensor, vocabulary: dict[str, Tensor]) -> Tensor:
-        """(B, H, W, P) for one level's map."""
+        """Give the (B, H, W, P) logits for one level's map."""
         return prompt_logits(self.class_features(level, x), vocabulary)
 
     def forward(self, pixels: Tensor, vocabulary: dict[str, Tensor], score_thr: Tensor) -> Candidates:
         maps = self.maps(pixels, vocabulary)
         levels = [self._candidates(level, x, vocabulary, score_thr.logit()) for level, x in enumerate(maps)]
         columns = [torch.cat(parts) for parts in zip(*levels, strict=True)]
-        return Candidates(*columns, *([] if self.head.seg_preds is None else [self.head.proto_pred(maps[0])]))
+        if self.head.seg_preds is not None:
+            columns.append(self.head.proto_pred(maps[0]))
+        return Candidates(*columns)
 
     def forward_dense(
         self, pixels: Tensor, vocabulary: dict[str, Tensor], score_thr: Tensor, count: int
@@ -205,14 +214,15 @@ class FoldedYOLOWorld(FoldedDetector):
 
         return reduce(partial(merge_pairs, count=count), map(best_from, range(0, len(vocabulary["classifier0"]), step)))
 
-    def _candidates(self, level: int, x: Tensor, vocabulary: dict[str, Tensor], floor: Tensor) -> list[Tensor]:
-        """Logits are compared, and not sigmoids. The other branches run only where some prompt passes."""
+    def _candidates(self, level: int, x: Tensor, vocabulary: dict[str, Tensor], logit_thr: Tensor) -> list[Tensor]:
+        """Give one level's columns of `Candidates`. The box and mask branches run only where some prompt passes."""
         head, logits = self.head, self.logits(level, x, vocabulary)
-        passes = logits.amax(3).float() > floor
+        passes = logits.amax(3).float() > logit_thr
         cells = passes.flatten().nonzero()[:, 0]
         images, places = cells // (x.shape[2] * x.shape[3]), cells % (x.shape[2] * x.shape[3])
         passing = logits.flatten(0, 2)[cells].float()
-        rows, labels = (passing > topk_logit_threshold(passing, images, x.shape[0]).maximum(floor)).nonzero().unbind(1)
+        thresholds = topk_logit_threshold(passing, images, x.shape[0]).maximum(logit_thr)
+        rows, labels = (passing > thresholds).nonzero().unbind(1)
 
         bins = branch_at(head.reg_preds[level], x, passes).view(cells.shape[0], 4, head.reg_max)
         boxes = decode_boxes(bins, cell_anchors(x, head.featmap_strides[level])[places])

@@ -1,6 +1,6 @@
 """The head: YOLOv8's box branch, a class branch that is compared with the text, and optionally masks."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -20,7 +20,7 @@ MASK_CHANNELS = 32
 
 
 class Predictions(NamedTuple):
-    """For A anchors, which run over the levels from fine to coarse, row by row.
+    """The head's output for A anchors, which run over the levels from fine to coarse, row by row.
 
     logits: (B, A, P).
     bins: (B, A, 4, 16) logits of the distance to the left, top, right and bottom, in strides.
@@ -36,30 +36,33 @@ class Predictions(NamedTuple):
 
 
 def expected_distances(bins: Tensor) -> Tensor:
-    """(..., 4, 16) to (..., 4)."""
+    """Give the (..., 4) mean of each side's distribution, in strides, from its (..., 4, 16) logits."""
     return (bins.float().softmax(-1) * torch.arange(bins.shape[-1], device=bins.device)).sum(-1)
 
 
 def decode_boxes(bins: Tensor, anchors: Tensor) -> Tensor:
-    """(..., 4, 16) at (..., 3) to (..., 4) xyxy in input pixels."""
+    """Give (..., 4) xyxy in input pixels, from (..., 4, 16) bins at (..., 3) anchors."""
     distances, centres = expected_distances(bins) * anchors[..., 2:], anchors[..., :2]
     return torch.cat([centres - distances[..., :2], centres + distances[..., 2:]], -1)
 
 
 def cell_anchors(x: Tensor, stride: int) -> Tensor:
-    """(H · W, 3) the centre and the stride of each cell of a map."""
+    """Give the (H · W, 3) centre and stride of each cell of a (B, C, H, W) map."""
     ys, xs = torch.meshgrid(*(torch.arange(side, device=x.device).float() for side in x.shape[2:]), indexing="ij")
     return torch.stack([xs + 0.5, ys + 0.5, torch.ones_like(xs)], 2).flatten(0, 1) * stride
 
 
-def by_anchor(branches: Any, maps: Sequence[Tensor]) -> Tensor:
-    """Each level's branch on its map, as (B, A, channels)."""
+def by_anchor(branches: Iterable[nn.Module], maps: Sequence[Tensor]) -> Tensor:
+    """Run each level's branch on its map, and join the outputs as (B, A, channels)."""
     return torch.cat([by_cell(branch(x)) for branch, x in zip(branches, maps, strict=True)], 1)
 
 
 @MODELS.register_module()
 class YOLOWorldHead(YOLOv8HeadModule):
-    """normalisation: see `TextContrast`.
+    """Predicts a box, a logit for each prompt and optionally a mask at each anchor.
+
+    text_width: of the prompts' embeddings.
+    normalisation: see `TextContrast`.
     masks: adds the mask branch and the prototypes.
     extensions: the width of each small class branch that fine-tuning added for learned prompts.
     The other arguments are YOLOv8HeadModule's.
@@ -105,7 +108,11 @@ class YOLOWorldHead(YOLOv8HeadModule):
             nn.init.zeros_(branch[-1].bias)
 
     def forward(self, maps: Sequence[Tensor], prompts: PromptParts) -> Predictions:
-        """prompts: (B, P, ...) for each picture."""
+        """Predict at every anchor.
+
+        maps: the neck's (B, C, H, W) for each level.
+        prompts: (B, P, ...) for each image.
+        """
         levels = []
         for x, branch, contrast in zip(maps, self.cls_preds, self.cls_contrasts, strict=True):
             features, text_map = contrast(branch[1](branch[0](x)), branch[2])
@@ -114,7 +121,7 @@ class YOLOWorldHead(YOLOv8HeadModule):
             levels.append(features @ weight.mT + (bias + prompts.bias)[:, None])
         logits = torch.cat(levels, 1)
         if self.extensions:
-            added = torch.cat([by_anchor(branches, maps) for branches in self.extensions], 2)
+            added = torch.cat([by_anchor(head.children(), maps) for head in self.extensions], 2)
             logits = logits + added @ prompts.extension.mT
         bins = by_anchor(self.reg_preds, maps).unflatten(2, (4, self.reg_max))
         anchors = torch.cat([cell_anchors(x, stride) for x, stride in zip(maps, self.featmap_strides, strict=True)])

@@ -19,7 +19,7 @@ from mmyolo.models.utils import make_divisible
 from openvocab.errors import UserError
 
 HEAD_WIDTH = 32
-_PRODUCTS_A_TILE = {"cpu": 1 << 19}  # what stays in a core's cache
+_PRODUCTS_PER_TILE = {"cpu": 1 << 19}  # what stays in a core's cache
 _PRODUCTS_ELSEWHERE = 1 << 27
 
 
@@ -56,18 +56,19 @@ class Projections(nn.ModuleList):
 
 
 def split_heads(x: Tensor) -> Tensor:
-    """(B, N, C) to (B, heads, N, 32). `unflatten` would fix B and N in a traced graph."""
+    """Reshape (B, N, C) to (B, heads, N, 32). `unflatten` would fix B and N in a traced graph."""
     return x.view(x.shape[0], x.shape[1], -1, HEAD_WIDTH).transpose(1, 2)
 
 
 def best_match(pixels: Tensor, guide: Tensor) -> Tensor:
-    """The largest dot product over prompts, without ever storing pixels × prompts.
+    """Give each pixel's (B, heads, N) largest dot product with a prompt, without ever storing pixels × prompts.
 
-    pixels: (B, heads, N, 32). guide: (B or 1, heads, P, 32). Gives (B, heads, N).
+    pixels: (B, heads, N, 32).
+    guide: (B or 1, heads, P, 32).
     """
     if torch.jit.is_tracing():
         return (guide @ pixels.transpose(-1, -2)).amax(2)
-    budget = _PRODUCTS_A_TILE.get(pixels.device.type, _PRODUCTS_ELSEWHERE)
+    budget = _PRODUCTS_PER_TILE.get(pixels.device.type, _PRODUCTS_ELSEWHERE)
     tiles = pixels.detach().split(max(64, budget // (pixels.shape[:2].numel() * guide.shape[2])), 2)
     if not (torch.is_grad_enabled() and (pixels.requires_grad or guide.requires_grad)):
         return torch.cat([(guide @ tile.transpose(-1, -2)).amax(2) for tile in tiles], 2)
@@ -78,7 +79,7 @@ def best_match(pixels: Tensor, guide: Tensor) -> Tensor:
 
 
 class MaxSigmoidAttention(nn.Module):
-    """Eq. 2, with a gate for each head of 32 channels."""
+    """Gates a map by how well each pixel matches its best prompt (Eq. 2), in heads of 32 channels."""
 
     def __init__(self, channels: int, text_width: int, norm_cfg: dict[str, Any]) -> None:
         super().__init__()
@@ -90,10 +91,11 @@ class MaxSigmoidAttention(nn.Module):
         self.project_conv = ConvModule(channels, channels, 3, padding=1, norm_cfg=norm_cfg, act_cfg=None)
 
     def guide(self, text: Tensor) -> Tensor:
-        """(B, P, D) to (B, heads, P, 32)."""
+        """Project (B, P, D) text to the (B, heads, P, 32) that pixels are compared with."""
         return split_heads(self.guide_fc(text) * HEAD_WIDTH**-0.5)
 
     def forward(self, x: Tensor, guide: Tensor) -> Tensor:
+        """Gate the (B, C, H, W) map `x`, with a guide from `guide`."""
         batch, _, height, width = x.shape
         pixels = x.reshape(batch, self.heads, HEAD_WIDTH, height * width).transpose(2, 3)
         gate = (best_match(pixels, guide.to(x.dtype)) + self.bias[:, None]).sigmoid().to(x.dtype)
@@ -102,9 +104,14 @@ class MaxSigmoidAttention(nn.Module):
 
 
 class TextGuidedCSPLayer(nn.Module):
-    """A CSP layer with one more branch: the last bottleneck's output, gated by the text."""
+    """A CSP layer with one more branch: the last bottleneck's output, gated by the text.
 
-    def __init__(self, layer: CSPLayerWithTwoConv, text_width: int, norm_cfg: Any, act_cfg: Any) -> None:
+    layer: the plain layer, whose blocks it takes over.
+    """
+
+    def __init__(
+        self, layer: CSPLayerWithTwoConv, text_width: int, norm_cfg: dict[str, Any], act_cfg: dict[str, Any]
+    ) -> None:
         super().__init__()
         self.main_conv, self.blocks, plain = layer.main_conv, layer.blocks, layer.final_conv
         width = plain.in_channels + layer.mid_channels
@@ -112,15 +119,17 @@ class TextGuidedCSPLayer(nn.Module):
         self.attn_block = MaxSigmoidAttention(layer.mid_channels, text_width, norm_cfg)
 
     def forward(self, x: Tensor, guide: Tensor) -> Tensor:
+        """Run the layer on the (B, C, H, W) map `x`, with a guide from `attn_block.guide`."""
         branches = [self.main_conv(x)]
         last = branches[0][:, self.attn_block.heads * HEAD_WIDTH :]
         for block in self.blocks:
-            branches.append(last := block(last))
+            last = block(last)
+            branches.append(last)
         return self.final_conv(torch.cat([*branches, self.attn_block(last, guide)], 1))
 
 
 def max_pool_to_3x3(x: Tensor) -> Tensor:
-    """Adaptive max pooling. ONNX has none, so a traced graph takes the windows one by one."""
+    """Pool a map to 3×3. ONNX has no adaptive max pooling, so a traced graph takes the windows one by one."""
     if not torch.jit.is_tracing():
         return functional.adaptive_max_pool2d(x, 3)
     height, width = x.shape[2:]
@@ -129,7 +138,11 @@ def max_pool_to_3x3(x: Tensor) -> Tensor:
 
 
 class ImagePoolingAttention(nn.Module):
-    """Eq. 3: the text attends to 27 tokens pooled from three feature maps."""
+    """Updates the text by attending to 27 tokens pooled from three feature maps (Eq. 3).
+
+    channels: of each map.
+    text_width, width: of the text, and of the attention.
+    """
 
     def __init__(self, channels: Sequence[int], text_width: int, width: int = 256) -> None:
         super().__init__()
@@ -140,7 +153,7 @@ class ImagePoolingAttention(nn.Module):
         self.proj = nn.Linear(width, text_width)
 
     def forward(self, text: Tensor, maps: Sequence[Tensor]) -> Tensor:
-        """text: (B or 1, P, D). Gives (B, P, D)."""
+        """Give the updated (B, P, D) text, from (B or 1, P, D) text and the (B, C, H, W) maps."""
         pooled = [max_pool_to_3x3(project(x)).flatten(2) for project, x in zip(self.projections, maps, strict=True)]
         tokens = torch.cat(pooled, 2).transpose(-1, -2)
         query, key, value = map(split_heads, (self.query(text), self.key(tokens), self.value(tokens)))
@@ -150,7 +163,10 @@ class ImagePoolingAttention(nn.Module):
 
 @MODELS.register_module()
 class RepVLPAN(YOLOv8PAFPN):
-    """text_guided: whether the four CSP layers are guided by the text.
+    """YOLOv8's neck as a `TextGuidedNeck`.
+
+    text_width: of the prompts' embeddings.
+    text_guided: whether the four CSP layers are guided by the text.
     image_pooling: whether the bottom-up layers get text that has attended to the image.
     The other arguments are YOLOv8PAFPN's.
     """
@@ -168,14 +184,17 @@ class RepVLPAN(YOLOv8PAFPN):
             self.text_enhancer = ImagePoolingAttention(channels, text_width)
 
     def guides(self, text: Tensor) -> dict[str, Tensor]:
-        """All that depends on the (B, P, D) text alone."""
+        """Compute all that depends on the (B, P, D) text alone."""
         if not self.text_guided:
             return {}
-        layers = [*self.top_down_layers, *(() if self.text_enhancer else self.bottom_up_layers)]
+        layers = list(self.top_down_layers)
+        if self.text_enhancer is None:  # otherwise the bottom-up layers' text depends on the image
+            layers += self.bottom_up_layers
         guides = {f"guide{index}": layer.attn_block.guide(text) for index, layer in enumerate(layers)}
         return guides | ({"text": text} if self.text_enhancer else {})
 
     def forward(self, inputs: Sequence[Tensor], guides: dict[str, Tensor]) -> Sequence[Tensor]:
+        """Fuse the levels' (B, C, H, W) maps, top-down and then bottom-up, with the tensors of `guides`."""
         if not self.text_guided:
             return super().forward(inputs)
         maps = list(inputs)

@@ -1,9 +1,14 @@
 """What this package adds to openvocab: its parts, and the authors' weights by name."""
 
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING
 
 from openvocab.plugins import NamedModel, Plugin
+
+if TYPE_CHECKING:  # every command imports this module, and most need no PyTorch
+    from torch import Tensor
+
+    from openvocab.models.model_file import SavedModel
 
 _V1 = "yolo_world_{}_clip_base_dual_vlpan_2e-3adamw_32xb16_100e_o365_goldg{}_train_pretrained-{}.pth".format
 _V2 = "yolo_world_v2_{}_obj365v1_goldg{}_pretrain{}-{}.pth".format
@@ -41,22 +46,23 @@ FILES = {
 }
 
 
-def _download(repository: str, file: str, input_size: int) -> Any:
+def _download(repository: str, file: str, input_size: int) -> "SavedModel":
     from yolo_world.published import download
 
     return download(repository, file, input_size)
 
 
-def _convert(state: dict[str, Any]) -> Any:
+def _convert(state: dict[str, "Tensor"]) -> "SavedModel | None":
     from yolo_world.published import convert
 
     return convert(state)
 
 
 def _named(name: str, file: str) -> NamedModel:
-    repository = "wondervictor/YOLO-World" + "-V2.1" * name.startswith("v2.1")
+    repository = "wondervictor/YOLO-World-V2.1" if name.startswith("v2.1") else "wondervictor/YOLO-World"
     size = 1280 if name.endswith("1280") else 640
-    description = f"{size} pixels{', with masks' * name.startswith('seg')}; the authors' weights from {repository}"
+    masks = ", with masks" if name.startswith("seg") else ""
+    description = f"{size} pixels{masks}; the authors' weights from {repository}"
     return NamedModel(description, partial(_download, repository, file, size))
 
 

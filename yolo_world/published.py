@@ -40,7 +40,12 @@ _TOWER_NAMES = {
 
 
 def download(repository: str, file: str, input_size: int) -> SavedModel:
-    """The file's name ends in the start of its SHA-256."""
+    """Fetch one of the authors' checkpoints, check it, and convert it.
+
+    repository: on the Hugging Face hub.
+    file: its name, which ends in the start of its SHA-256.
+    input_size: that it was trained at, which the tensors don't tell.
+    """
     with fetching(f"{file} from {repository} on the Hugging Face hub"):
         path = Path(hf_hub_download(repository, file))
     with path.open("rb") as content:
@@ -51,6 +56,7 @@ def download(repository: str, file: str, input_size: int) -> SavedModel:
 
 
 def convert(state: dict[str, Tensor]) -> SavedModel | None:
+    """Convert the weights of one of the authors' checkpoints. Gives None for any other model's."""
     if "bbox_head.head_module.cls_contrasts.0.logit_scale" not in state:
         return None
     renamed = {
@@ -83,7 +89,7 @@ def _architecture(state: dict[str, Tensor]) -> dict[str, Any]:
 
 
 def _text_tower(state: dict[str, Tensor]) -> dict[str, Tensor]:
-    """From the names of transformers to those of open_clip."""
+    """Rename the text tower's weights from the names of transformers to those of open_clip."""
     tower = {}
     for key, value in state.items():
         if key.startswith(_TOWER) and not key.endswith("position_ids"):

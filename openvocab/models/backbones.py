@@ -74,7 +74,8 @@ class TimmBackbone(nn.Module):
         self.out_indices, self.drop_path_rate = tuple(out_indices), drop_path_rate
         self.body = self.create_body(pretrained=False)
         published = vars(self.body)["pretrained_cfg"]
-        self.pixel_norm = PixelNorm(*([255 * each for each in published[key]] for key in ("mean", "std")))
+        mean, std = (tuple(255 * each for each in published[key]) for key in ("mean", "std"))
+        self.pixel_norm = PixelNorm(mean, std)
         self.channels_last_maps = vars(self.body).get("output_fmt") == "NHWC"
 
     def create_body(self, pretrained: bool) -> nn.Module:
@@ -187,7 +188,7 @@ def build_backbone(
     arguments = dict(config)
     frozen, stated_norm = arguments.pop("frozen", False), arguments.pop("pixel_norm", None)
     pretrained = _take_pretrained(arguments)
-    backbone = MODELS.build(arguments | {"type": part_class(config["type"], MODELS)})
+    backbone = MODELS.build(arguments | {"type": part_class(config, MODELS)})
     if stated_norm is not None:
         pixel_norm = _checked_pixel_norm(stated_norm)
     elif pretrained and (example := _STATED_PIXEL_NORMS.get(type(backbone).__name__)):

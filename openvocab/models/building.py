@@ -17,6 +17,7 @@ _UNSTORED_KEYS = ("_scope_", "init_cfg")
 
 
 def detector_class(config: Mapping[str, Any]) -> type[OpenVocabularyDetector]:
+    """Find the detector that a config's `model` names."""
     register_parts()
     kind = _registered(config.get("type"))
     if not (isinstance(kind, type) and issubclass(kind, OpenVocabularyDetector)):
@@ -25,6 +26,7 @@ def detector_class(config: Mapping[str, Any]) -> type[OpenVocabularyDetector]:
 
 
 def build_detector(config: Mapping[str, Any]) -> OpenVocabularyDetector:
+    """Build a config's `model`, with random weights."""
     kind = detector_class(config)
     with DefaultScope.overwrite_default_scope(kind.scope):
         try:
@@ -33,9 +35,10 @@ def build_detector(config: Mapping[str, Any]) -> OpenVocabularyDetector:
             raise UserError(f"The model's config does not fit its parts: {error}") from error
 
 
-def part_class(name: str | type, registry: Registry) -> type:
-    """Find a part in the current scope of `registry`, or else in that of any OpenMMLab package."""
-    with registry.switch_scope_and_registry(None) as scoped:
+def part_class(config: Mapping[str, Any], registry: Registry) -> type:
+    """Find a config's `type` in the current scope of `registry`, or else in that of any OpenMMLab package."""
+    name = config["type"]
+    with registry.switch_scope_and_registry(config.get("_scope_")) as scoped:
         kind = scoped.get(name) if isinstance(name, str) else name
     kind = kind or _registered(name)
     if kind is None:
@@ -44,7 +47,7 @@ def part_class(name: str | type, registry: Registry) -> type:
 
 
 def storable(config: Any) -> Any:
-    """A model's config as plain JSON values."""
+    """Convert a model's config to plain JSON values."""
     if isinstance(config, Mapping):
         return {key: storable(value) for key, value in config.items() if key not in _UNSTORED_KEYS}
     if isinstance(config, list | tuple):
@@ -53,7 +56,11 @@ def storable(config: Any) -> Any:
 
 
 def check_parts(config: Any, source: object, top: bool = True) -> None:
-    """Refuse a stored config that names anything but registered model parts: registries import any dotted name."""
+    """Refuse a stored config that names anything but registered model parts: registries import any dotted name.
+
+    source: where the config came from, for messages.
+    top: whether it is the whole model's config, which alone may name a detector.
+    """
     if isinstance(config, dict):
         if "type" in config:
             kind = _registered(config["type"])
@@ -71,8 +78,8 @@ def check_parts(config: Any, source: object, top: bool = True) -> None:
             check_parts(value, source, top=False)
 
 
-def _registered(name: object) -> Any:
-    """Looked up without importing anything."""
+def _registered(name: object) -> type | None:
+    """Look a part up in all registries, without importing anything."""
     if not isinstance(name, str):
         return name if isinstance(name, type) else None
     scope, _, name = name.rpartition(".")
@@ -85,7 +92,7 @@ def _registered(name: object) -> Any:
 
 
 def join_attention_inputs(state: dict[str, Tensor]) -> dict[str, Tensor]:
-    """From the three projections that transformers keeps to the one that `nn.MultiheadAttention` has."""
+    """Join the three projections that transformers keeps into the one that `nn.MultiheadAttention` has."""
     state = dict(state)
     for key in [key for key in state if ".q_proj." in key]:
         parts = [state.pop(key.replace("q_proj", f"{part}_proj")) for part in "qkv"]
@@ -106,10 +113,11 @@ def load_state(
     fresh: Sequence[str] = (),
     dropped: Sequence[str] = (),
 ) -> None:
-    """Any mismatch is an error, except in keys that contain one of these texts.
+    """Fill `model` with the weights of `state`. Any mismatch is an error, unless `fresh` or `dropped` allows it.
 
-    fresh: what may be missing from `state`, or of another shape there, and then keeps its initial value.
-    dropped: what the model may lack.
+    source: where the weights came from, for messages.
+    fresh: substrings of keys that may be missing from `state`, or of another shape there. They keep their values.
+    dropped: substrings of keys that the model may lack.
     """
     if any(key.startswith("text_encoder.tower.") for key in state):
         model.text_encoder.own_tower()
@@ -117,11 +125,11 @@ def load_state(
         fresh = [*fresh, "text_encoder.tower."]  # it has the named weights
     wanted, state = model.state_dict(), model.adapt_state(state)
     fitting = {key: value for key, value in state.items() if key in wanted and value.shape == wanted[key].shape}
-    unfilled = [key for key in wanted if key not in fitting and not any(text in key for text in fresh)]
+    unfilled = [key for key in wanted if key not in fitting and not any(part in key for part in fresh)]
     mismatches = {
         "missing": [key for key in unfilled if key not in state],
         "of another shape": [key for key in unfilled if key in state],
-        "unexpected": [key for key in state if key not in wanted and not any(text in key for text in dropped)],
+        "unexpected": [key for key in state if key not in wanted and not any(part in key for part in dropped)],
     }
     if found := describe_mismatches(mismatches):
         raise UserError(

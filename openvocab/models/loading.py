@@ -1,4 +1,4 @@
-"""From what a user calls a model to its weights."""
+"""Finding and reading the MODEL that a user names."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -13,7 +13,10 @@ from openvocab.plugins import named_model, plugins
 
 
 def load_model(model: PathLike) -> SavedModel:
-    """model: a name from `openvocab models`, a model file, a training checkpoint, or another project's checkpoint."""
+    """Read a model's config and weights.
+
+    model: a name from `openvocab models`, a model file, a training checkpoint, or another project's checkpoint.
+    """
     if named := named_model(model):
         return replace(named.load(), source=str(model))
     path = Path(model)
@@ -25,6 +28,7 @@ def load_model(model: PathLike) -> SavedModel:
 
 
 def load_checkpoint(path: Path) -> SavedModel:
+    """Read a training checkpoint of ours, or one that an installed plugin can convert."""
     checkpoint = read_pickle(path)
     state = checkpoint.get("state_dict", checkpoint) if isinstance(checkpoint, dict) else None
     if isinstance(state, dict) and all(isinstance(key, str) and torch.is_tensor(each) for key, each in state.items()):

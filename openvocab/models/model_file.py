@@ -26,7 +26,10 @@ class _Description(msgspec.Struct):
 
 @dataclass
 class SavedModel:
-    """config: the `model` of a config. It names the text encoder, and holds the preprocessing.
+    """A model's weights, with all that is needed to build and run it.
+
+    config: the `model` of a config. It names the text encoder, and holds the preprocessing.
+    state: the weights, by name.
     classes, prompts: the names that it was trained on and a prompt for each; none if it was trained on phrases.
     source: where it came from, for messages.
     """
@@ -38,8 +41,12 @@ class SavedModel:
     source: str = "The model"
 
     @classmethod
-    def described(cls, description: Any, state: dict[str, Tensor], source: object) -> "SavedModel":
-        """description: as `description` gives it, from a file that may be hostile."""
+    def described(cls, description: dict[str, Any], state: dict[str, Tensor], source: object) -> "SavedModel":
+        """Check a stored description, and join it with its weights.
+
+        description: as `description` gives it, from a file that may be hostile.
+        source: where both came from, for messages.
+        """
         try:
             check_format_version(source, description["format_version"], FORMAT_VERSION)
             fields = msgspec.convert(description, _Description)
@@ -51,6 +58,7 @@ class SavedModel:
 
     @classmethod
     def read(cls, path: Path) -> "SavedModel":
+        """Read a model file."""
         try:
             with safetensors.safe_open(path, "pt") as file:
                 description = msgspec.json.decode((file.metadata() or {})["openvocab"])
@@ -61,18 +69,20 @@ class SavedModel:
             raise UserError(f"{path} is damaged or cut short ({error}). Get the file again.") from error
 
     def description(self) -> dict[str, Any]:
+        """Give all but the weights as plain JSON values."""
         return {"format_version": FORMAT_VERSION} | msgspec.structs.asdict(
             _Description(storable(self.config), self.classes, self.prompts)
         )
 
     def write(self, path: Path) -> None:
+        """Write a model file, which appears only when it is whole."""
         tensors = {key: value.detach().cpu().contiguous() for key, value in self.state.items()}
         metadata = {"openvocab": msgspec.json.encode(self.description()).decode()}
         with atomic_path(path) as partial:
             partial.write_bytes(safetensors.torch.save(tensors, metadata))
 
     def build(self) -> OpenVocabularyDetector:
-        """In evaluation mode, with a text encoder that is frozen even if it was trained."""
+        """Build the detector in evaluation mode, with a text encoder that is frozen even if it was trained."""
         encoder = self.config.get("text_encoder")
         frozen = {"text_encoder": encoder | {"frozen": True}} if encoder and "frozen" in encoder else {}
         model = build_detector(self.config | frozen)

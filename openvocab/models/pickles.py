@@ -15,10 +15,10 @@ from openvocab.errors import UserError
 class _Ignored:
     """Stands for the logs and arrays in MMEngine's checkpoints, which we never use."""
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, *args: object, **kwargs: object) -> None:
         pass
 
-    def __setstate__(self, state: Any) -> None:
+    def __setstate__(self, state: object) -> None:
         pass
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
@@ -55,7 +55,7 @@ def read_weights(path: Path) -> dict[str, torch.Tensor]:
 
 
 def read_pickle(path: Path) -> Any:
-    """Tensors and plain containers, on the CPU."""
+    """Read a file of tensors and plain containers to the CPU. One that would run code is refused."""
     try:
         with torch.serialization.safe_globals([(_Ignored, name) for name in _IGNORED_NAMES]):
             return torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))

@@ -44,7 +44,7 @@ def test_folded_candidates_equal_the_unfolded_model(seed):
 
 
 @torch.no_grad()
-def test_the_raised_floor_drops_none_of_an_images_best(monkeypatch):
+def test_the_topk_threshold_drops_none_of_an_images_best(monkeypatch):
     model = lively(yolo_config())
     folded, pixels = model.folded(), torch.from_numpy(np.stack([picture(128, 128), picture(128, 128, 1)]))
     text = torch.from_numpy(model.text_encoder.embed(list(map(str, range(100)))))

@@ -28,7 +28,7 @@ def scene(counts, prompts=5, seed=0, size=128):
 
 def assign(predictions, batch):
     boxes = decode_boxes(predictions.bins, predictions.anchors).detach()
-    return assigner.FlatTaskAlignedAssigner()(boxes, predictions.logits, predictions.anchors[:, :2], batch.padded)
+    return assigner.FlatTaskAlignedAssigner()(boxes, predictions.logits, predictions.anchors, batch.padded)
 
 
 def dense_targets(predictions, batch):
