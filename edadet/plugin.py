@@ -1,8 +1,11 @@
 """What this package adds to openvocab: its parts, and a model that needs no training."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 from openvocab.plugins import NamedModel, Plugin
+
+if TYPE_CHECKING:
+    from openvocab.models.model_file import SavedModel
 
 _VIT, _RESNET = "ViT-B-16-quickgelu", "RN50-quickgelu"
 
@@ -19,7 +22,6 @@ ZERO = {
         "type": "JoinedClipTextEncoder",
         "names": [_VIT, _RESNET],
         "pretrained": "openai",
-        "dim": 512 + 1024,
         "templates": "imagenet-7",
     },
     "clip": {
@@ -31,7 +33,7 @@ ZERO = {
 }
 
 
-def _load_zero() -> Any:
+def _load_zero() -> "SavedModel":
     from edadet.proposals import public_detr_state
     from openvocab.models.model_file import SavedModel
 

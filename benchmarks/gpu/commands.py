@@ -7,7 +7,7 @@ from unittest.mock import patch
 from benchmarks.gpu.setup import run_tool, short_run, small_models
 from openvocab.cli import main
 from openvocab.files import read_json
-from openvocab.text.towers import load_clip
+from openvocab.text.towers import load_clip, load_clip_text
 
 
 def check_commands(setup):
@@ -40,7 +40,7 @@ def _check_label(setup, teacher):
     captions.write_text("file\tcaption\n00000.png\ta cat and a dog\n00001.png\ta red bus near a cat\n")
     random_clip = cache(lambda name, pretrained: load_clip(name, None))
     with (
-        patch("openvocab.text.towers.load_clip", random_clip),
+        patch("openvocab.text.towers.load_clip_text", lambda name, pretrained: load_clip_text(name, None)),
         patch("openvocab.apis.labelling.labeller.load_clip", random_clip),
     ):
         options = ["--teacher", teacher, "--region-thr", -1, "--image-thr", -1]

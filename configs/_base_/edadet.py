@@ -5,9 +5,7 @@ model = dict(
     type="EdaDet",
     input_size=800,
     nms_iou=1.0,
-    text_encoder=dict(
-        type="ClipTextEncoder", name="RN50-quickgelu", pretrained="openai", dim=1024, templates="imagenet"
-    ),
+    text_encoder=dict(type="ClipTextEncoder", name="RN50-quickgelu", pretrained="openai", templates="imagenet"),
     clip=dict(type="OpenClipDense", name="RN50-quickgelu", pretrained="openai", positions=False),
     proposer=dict(
         type="DeformableProposer",

@@ -18,32 +18,50 @@ from openvocab.files import atomic_path, cache_path, digest
 logger = logging.getLogger(__name__)
 
 _PROMPTS_IN_MEMORY = 16384
-_PROMPTS_A_QUERY = 4096
-_TEXTS_A_BATCH = 256
+_PROMPTS_PER_QUERY = 4096
+_TEXTS_PER_BATCH = 256
 
 
 def in_batches(encode: Callable[[list[str]], np.ndarray], prompts: list[str], templates: int) -> np.ndarray:
-    """Prompts of like length share a batch, so that little padding is encoded."""
+    """Encode prompts in batches of similar length, so that little padding is encoded.
+
+    encode: maps some prompts to (prompts, D).
+    templates: how many texts each prompt becomes.
+    """
     order = np.argsort([len(prompt) for prompt in prompts], kind="stable")
-    batches = np.array_split(order, -(-len(order) // max(1, _TEXTS_A_BATCH // templates)))
+    batches = np.array_split(order, -(-len(order) // max(1, _TEXTS_PER_BATCH // templates)))
     return np.concatenate([encode([prompts[row] for row in rows]) for rows in batches])[order.argsort()]
 
 
+def _is_intact(row: object, crc: int) -> bool:
+    return isinstance(row, bytes) and crc32(row) == crc
+
+
 class EmbeddingCache:
-    """One SQLite file for each encoder identity. A cache that can't be used costs time, and nothing else."""
+    """Keeps embeddings in a SQLite file. A cache that can't be used costs time, and nothing else.
+
+    identity: the encoder's. Each has its own file.
+    """
 
     def __init__(self, identity: str) -> None:
         self.path: Path = cache_path("embeddings", f"{digest(identity)}.sqlite")  # an export may give any text
 
+    def width(self) -> int | None:
+        """Give the width D of the stored embeddings, or None if there are none."""
+        for _, row, crc in self._execute("SELECT * FROM embeddings LIMIT 1", [()]):
+            if _is_intact(row, crc):
+                return len(row) // np.float32().itemsize
+        return None
+
     def embed(self, prompts: Sequence[str], encode: Callable[[list[str]], np.ndarray]) -> np.ndarray:
-        """(prompts, D) float32. `encode` is called only for prompts that are not stored."""
+        """Give (prompts, D) float32 embeddings. `encode` is called only for prompts that are not stored."""
         distinct = list(dict.fromkeys(prompts))
         found: dict[str, bytes] = {}
-        for start in range(0, len(distinct), _PROMPTS_A_QUERY):
-            part = distinct[start : start + _PROMPTS_A_QUERY]
+        for start in range(0, len(distinct), _PROMPTS_PER_QUERY):
+            part = distinct[start : start + _PROMPTS_PER_QUERY]
             marks = ",".join("?" * len(part))
             stored = self._execute(f"SELECT * FROM embeddings WHERE prompt IN ({marks})", [part])
-            found.update((prompt, row) for prompt, row, crc in stored if isinstance(row, bytes) and crc32(row) == crc)
+            found.update((prompt, row) for prompt, row, crc in stored if _is_intact(row, crc))
             if missing := [prompt for prompt in part if prompt not in found]:
                 found.update(zip(missing, map(np.ndarray.tobytes, encode(missing)), strict=True))
                 rows = [(prompt, found[prompt], crc32(found[prompt])) for prompt in missing]

@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Generic, TypeVar
 
 import numpy as np
 import torch
@@ -14,13 +14,20 @@ from torch.nn import functional
 from openvocab import compat  # noqa: F401
 from openvocab.errors import UserError
 from openvocab.files import digest, file_stamp
+from openvocab.text.base_tower import TextTower
 from openvocab.text.cache import EmbeddingCache, in_batches
-from openvocab.text.towers import BertTower, ClipTower
+from openvocab.text.towers import ClipTower, clip_config, ignores_padding
+from openvocab.text.transformers_towers import POOLINGS, BertTower, TransformersTower, embedding_width
 
 _PROMPTS_THAT_NEED_ROOM = 4096  # beside so many, the tower is not kept loaded
+_ONNX_BYTES = 2**31  # the most that one file holds
+_BERT, _BERT_WIDTH = "google-bert/bert-base-uncased", 768
+
+_Value = TypeVar("_Value")
 
 
 def weights_digest(tensors: Iterable[Tensor]) -> str:
+    """Give a short name for the values of some tensors."""
     weights = hashlib.sha256()
     for tensor in tensors:
         weights.update(tensor.cpu().flatten().numpy().data)
@@ -39,17 +46,46 @@ def _templates(templates: Sequence[str]) -> list[str]:
     return list(templates)
 
 
-class SharedRef:
+def _named_identity(source: Sequence[str], templates: Sequence[str], variant: Sequence[str]) -> str:
+    local = Path(source[-1]).expanduser()
+    files = [path for path in (local, *sorted(local.glob("*"))) if path.is_file()]
+    return digest(source, templates, [file_stamp(path) for path in files], *variant)
+
+
+def checked_width(dim: int | None, width: int) -> int:
+    """Give a tower's width, and refuse a config's `dim` that differs from it."""
+    if dim not in (None, width):
+        raise UserError(f"The text encoder's `dim` is {dim}, but its embeddings are {width} wide. Leave `dim` out.")
+    return width
+
+
+def clip_variant(names: Sequence[str]) -> list[str]:
+    """Give the `variant` of an encoder with these open_clip towers.
+
+    Release 0.1.0 ran every tower as if it were OpenAI's, and what it cached for the others is wrong.
+    """
+    configs = [clip_config(name)["text_cfg"] for name in names]
+    like_openai = all(ignores_padding(each) and not each.get("tokenizer_kwargs") for each in configs)
+    return [] if like_openai else ["own mask, padding and tokenizer"]
+
+
+def _transformers_width(name: str, dim: int | None, templates: Sequence[str], variant: Sequence[str]) -> int:
+    """Cached embeddings tell the width, so that a model whose prompts are cached opens without the network."""
+    cached = EmbeddingCache(_named_identity([name], _templates(templates), variant)).width()
+    return checked_width(dim, cached or dim or embedding_width(name))
+
+
+class SharedRef(Generic[_Value]):
     """Holds what is no part of a model's state: its copies, such as the moving average, share it."""
 
-    value: Any = None
+    value: _Value | None = None
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "SharedRef":
+    def __deepcopy__(self, memo: dict[int, object]) -> "SharedRef[_Value]":
         return self
 
 
 class TextEncoder(nn.Module):
-    """A pretrained tower, loaded only when a prompt is not in the cache.
+    """Embeds prompts with a pretrained tower, which is loaded only when a prompt is not in the cache.
 
     The tower is part of the state dict, as `tower`, only if it is trained or a loaded state dict has one.
 
@@ -58,16 +94,23 @@ class TextEncoder(nn.Module):
     frozen: whether training leaves the tower alone.
     templates: sentences with `{}` for the prompt; an embedding is the mean over them. "imagenet" stands for CLIP's 80,
         and "imagenet-7" for its best seven.
+    variant: whatever else changes the embeddings. It is part of the identity.
     """
 
-    def __init__(self, source: Sequence[str], dim: int, frozen: bool, templates: Sequence[str]) -> None:
+    def __init__(
+        self, source: Sequence[str], dim: int, frozen: bool, templates: Sequence[str], variant: Sequence[str] = ()
+    ) -> None:
         super().__init__()
         self.source, self.dim, self.frozen, self.templates = list(source), dim, frozen, _templates(templates)
-        self.tower: nn.Module | None = None if frozen else self.build_tower(pretrained=True)
+        self.variant = list(variant)
+        self.tower: TextTower | None = None if frozen else self.build_tower(pretrained=True)
         self._own_identity: str | None = None
-        self._named_tower, self._training_prompts = SharedRef(), SharedRef()
+        self._named_tower: SharedRef[TextTower] = SharedRef()
+        self._training_prompts: SharedRef[Sequence[str]] = SharedRef()
+        self._training_table: SharedRef[np.ndarray] = SharedRef()
 
-    def build_tower(self, pretrained: bool) -> nn.Module:
+    def build_tower(self, pretrained: bool) -> TextTower:
+        """Make the tower, with the named weights if `pretrained`, and otherwise with any."""
         raise NotImplementedError
 
     def own_tower(self) -> None:
@@ -76,7 +119,8 @@ class TextEncoder(nn.Module):
             self.tower = self.build_tower(pretrained=False).requires_grad_(False)
         self._own_identity = None
 
-    def loaded_tower(self) -> Any:
+    def loaded_tower(self) -> TextTower:
+        """Give the tower, and load it if this is its first use."""
         if self.tower is not None:
             return self.tower
         if self._named_tower.value is None:
@@ -85,18 +129,16 @@ class TextEncoder(nn.Module):
 
     @property
     def identity(self) -> str:
-        """Equal for two encoders only if they give the same embeddings."""
+        """A name that is equal for two encoders only if they give the same embeddings."""
         if self.tower is None:
-            local = Path(self.source[-1])
-            files = [path for path in (local, *sorted(local.glob("*"))) if path.is_file()]
-            return digest(self.source, self.templates, [file_stamp(path) for path in files])
+            return _named_identity(self.source, self.templates, self.variant)
         if self._own_identity is None or not self.frozen:
             weights = weights_digest(self.tower.state_dict().values())
-            self._own_identity = digest(self.source[0], self.templates, weights)
+            self._own_identity = digest(self.source[0], self.templates, weights, *self.variant)
         return self._own_identity
 
     def embed(self, prompts: Sequence[str]) -> np.ndarray:
-        """(prompts, D) float32, without gradients."""
+        """Give (prompts, D) float32 embeddings of unit length, without gradients."""
         if not self.frozen:
             return self.encode(list(prompts))
         embeddings = EmbeddingCache(self.identity).embed(prompts, self.encode)
@@ -110,22 +152,23 @@ class TextEncoder(nn.Module):
             self._training_prompts.value = prompts
             return
         table = EmbeddingCache(self.identity).table(prompts, self.dim, lambda missing: self.encode(missing, device))
-        self._training_prompts.value, self._named_tower.value = table, None
+        self._training_table.value, self._named_tower.value = table, None
 
     def look_up(self, prompt_ids: np.ndarray) -> tuple[Tensor, ...]:
-        """The host's part of encoding a batch: the arguments of `forward`.
+        """Do the host's part of encoding a batch, and give the arguments of `forward`.
 
         prompt_ids: (B, P) indices of the list given to `prepare_training`.
         """
-        prepared = self._training_prompts.value
-        if self.frozen:
-            return (torch.from_numpy(prepared[prompt_ids]),)
+        table, prepared = self._training_table.value, self._training_prompts.value
+        if table is not None:
+            return (torch.from_numpy(table[prompt_ids]),)
+        assert prepared is not None, "`prepare_training` comes first"
         distinct, inverse = np.unique(prompt_ids, return_inverse=True)
         tokens = self.loaded_tower().tokenizer([prepared[index] for index in distinct.tolist()], self.templates)
         return torch.from_numpy(tokens), torch.from_numpy(inverse)
 
     def forward(self, *looked_up: Tensor) -> Tensor:
-        """The (B, P, D) embeddings, from the tensors of `look_up` on the model's device."""
+        """Give the (B, P, D) embeddings, from the tensors of `look_up` on the model's device."""
         if self.frozen:
             return looked_up[0]
         tokens, inverse = looked_up
@@ -135,10 +178,20 @@ class TextEncoder(nn.Module):
         return super().train(mode and not self.frozen)
 
     def encode_tokens(self, tokens: Tensor) -> Tensor:
-        """(templates, prompts, length) to (prompts, D)."""
+        """Embed (templates, prompts, length) ids as (prompts, D), the mean over the templates."""
+        if torch.jit.is_tracing():
+            self._check_exportable()
         features = self.loaded_tower()(tokens.flatten(0, 1)).float()
+        checked_width(self.dim, int(features.shape[1]))
         units = functional.normalize(features, dim=1).view(tokens.shape[0], tokens.shape[1], -1)
         return functional.normalize(units.mean(0), dim=1)
+
+    def _check_exportable(self) -> None:
+        tower, advice = self.loaded_tower(), "Export a fixed vocabulary with --prompts."
+        if not tower.traceable:
+            raise UserError(f"The text tower of {self.source[0]} is of a kind that can't be exported. {advice}")
+        if sum(each.nbytes for each in tower.parameters()) >= _ONNX_BYTES:
+            raise UserError(f"The text tower of {self.source[0]} is over the 2 GB of an ONNX file. {advice}")
 
     def _encode(self, prompts: list[str]) -> Tensor:
         tower = self.loaded_tower()
@@ -147,7 +200,7 @@ class TextEncoder(nn.Module):
 
     @torch.no_grad()
     def encode(self, prompts: list[str], device: torch.device | None = None) -> np.ndarray:
-        """As `embed`, without the cache."""
+        """Embed as `embed` does, without the cache. A `device` is where the tower is moved first."""
         tower = self.loaded_tower().to(device)
         was_training = tower.training
         tower.eval()
@@ -158,39 +211,77 @@ class TextEncoder(nn.Module):
 
 @MODELS.register_module()
 class ClipTextEncoder(TextEncoder):
-    """name: an open_clip architecture. pretrained: its tag, a weights file, or a folder with one."""
+    """The text tower of an open_clip model, such as CLIP, MobileCLIP or SigLIP.
+
+    name: one of open_clip's architectures.
+    pretrained: its tag, a weights file, or a folder with one.
+    dim: the architecture's width. It need not be given.
+    frozen, templates: see `TextEncoder`.
+    """
 
     def __init__(
         self,
         name: str = "ViT-B-32-quickgelu",
         pretrained: str = "openai",
-        dim: int = 512,
+        dim: int | None = None,
         frozen: bool = True,
         templates: Sequence[str] = ("{}",),
     ) -> None:
-        super().__init__([name, pretrained], dim, frozen, templates)
+        width = checked_width(dim, clip_config(name)["embed_dim"])
+        super().__init__([name, pretrained], width, frozen, templates, clip_variant([name]))
 
-    def build_tower(self, pretrained: bool) -> nn.Module:
-        return ClipTower(self.source[0], self.source[1] if pretrained else None)
+    def build_tower(self, pretrained: bool) -> TextTower:
+        return ClipTower(self.source[0], self.source[1], load_weights=pretrained)
+
+
+@MODELS.register_module()
+class TransformersTextEncoder(TextEncoder):
+    """The text tower of a transformers model: an image-text model such as SigLIP 2, or a language model.
+
+    name: a model on the Hugging Face hub, or a local folder.
+    pooling: for a language model, "mean" (the default), "first" or "last" of its last layer's tokens.
+    dim: the model's width. It need not be given.
+    frozen, templates: see `TextEncoder`.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        pooling: str | None = None,
+        dim: int | None = None,
+        frozen: bool = True,
+        templates: Sequence[str] = ("{}",),
+    ) -> None:
+        if pooling not in (None, *POOLINGS):
+            raise UserError(f"The text encoder's `pooling` is {pooling!r}. Give one of {', '.join(POOLINGS)}.")
+        self.pooling, variant = pooling, [f"pooling: {pooling}"]
+        super().__init__([name], _transformers_width(name, dim, templates, variant), frozen, templates, variant)
+
+    def build_tower(self, pretrained: bool) -> TextTower:
+        return TransformersTower(self.source[0], self.pooling, load_weights=pretrained)
+
+
+@MODELS.register_module()
+class BertTextEncoder(TextEncoder):
+    """BERT's last layer, averaged over the tokens. Its arguments are as for `TransformersTextEncoder`."""
+
+    def __init__(self, name: str = _BERT, dim: int | None = None, frozen: bool = True) -> None:
+        width = checked_width(dim, _BERT_WIDTH) if name == _BERT else _transformers_width(name, dim, ["{}"], [])
+        super().__init__([name], width, frozen, ["{}"])
+
+    def build_tower(self, pretrained: bool) -> TextTower:
+        return BertTower(self.source[0], load_weights=pretrained)
 
 
 @MODELS.register_module()
 class NoTextEncoder(TextEncoder):
-    """Zeros for every prompt. With learned prompts, it makes a closed-set detector."""
+    """Gives zeros for every prompt. With learned prompts, it makes a closed-set detector.
+
+    dim: the width of those zeros.
+    """
 
     def __init__(self, dim: int = 512) -> None:
         super().__init__(["no text", str(dim)], dim, True, [])
 
     def encode(self, prompts: list[str], device: torch.device | None = None) -> np.ndarray:
         return np.zeros((len(prompts), self.dim), np.float32)
-
-
-@MODELS.register_module()
-class BertTextEncoder(TextEncoder):
-    """name: a BERT model on the Hugging Face hub, or a local folder."""
-
-    def __init__(self, name: str = "google-bert/bert-base-uncased", dim: int = 768, frozen: bool = True) -> None:
-        super().__init__([name], dim, frozen, ["{}"])
-
-    def build_tower(self, pretrained: bool) -> nn.Module:
-        return BertTower(self.source[0])

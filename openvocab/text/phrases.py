@@ -13,7 +13,11 @@ _TAGGER = threading.Lock()  # its lexicon loads on first use, and another thread
 
 
 class Phrase(NamedTuple):
-    """text: lower case. start, end: its characters in the caption."""
+    """A noun phrase of a caption.
+
+    text: in lower case.
+    start, end: its characters in the caption.
+    """
 
     text: str
     start: int
@@ -21,7 +25,7 @@ class Phrase(NamedTuple):
 
 
 def noun_phrases(caption: str) -> list[Phrase]:
-    """Runs of adjectives and nouns that end in a noun, in order. Articles and numbers are left out."""
+    """Find the runs of adjectives and nouns that end in a noun, in order. Articles and numbers are left out."""
     from textblob.en import tag
 
     words = list(re.finditer(r"[^\W_]+(?:-[^\W_]+)*|['’]s\b|\S", caption))
@@ -36,8 +40,13 @@ def noun_phrases(caption: str) -> list[Phrase]:
 
 
 def _letter(word: str, part: str) -> str:
+    """Code a tagged word: d for "a" or "an", a for an adjective, n for a noun, s for a plural, and - otherwise."""
     if not word[0].isalpha():
         return "-"
-    if word in ("a", "an") or part in ("NNS", "NNPS"):
+    if word in ("a", "an"):
         return "s" if part.startswith("NN") else "d"
-    return "n" if part.startswith("NN") else "a" if part.startswith("JJ") else "-"
+    if part in ("NNS", "NNPS"):
+        return "s"
+    if part.startswith("NN"):
+        return "n"
+    return "a" if part.startswith("JJ") else "-"

@@ -8,8 +8,9 @@ from openvocab.text.vocabulary import Vocabulary
 
 
 def read_prompts(path: Path) -> Vocabulary:
-    """JSON is a list of prompts or of synonym lists, or a mapping from class names to either.
+    """Read a vocabulary from a file.
 
+    JSON is a list of prompts or of synonym lists, or a mapping from class names to either.
     Any other file has a class on each line, with `|` between synonyms; in CSV they are a row's cells.
     """
     names = None

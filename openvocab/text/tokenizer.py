@@ -1,8 +1,9 @@
 """Text to token ids, without torch, so that an export can carry it."""
 
 import html
+import string
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Literal
 
 import msgspec
 import numpy as np
@@ -11,49 +12,78 @@ from tokenizers import normalizers, pre_tokenizers, processors
 
 from openvocab.errors import UserError
 
+if TYPE_CHECKING:
+    from open_clip.tokenizer import SimpleTokenizer
+
 _CLIP_WORDS = r"'s|'t|'re|'ve|'m|'ll|'d|\p{L}+|\p{N}|[^\s\p{L}\p{N}]+"
-_CHARACTERS_A_TOKEN = 64  # longer than any entry of the vocabularies
+_CHARACTERS_PER_TOKEN = 64  # longer than any entry of the vocabularies
+_WITHOUT_PUNCTUATION = str.maketrans("_", " ", string.punctuation.replace("_", ""))
+
+Cleaning = Literal["none", "whitespace", "lower", "canonicalize"]
 
 
 class Tokenizer(msgspec.Struct, dict=True):
-    """definition: the JSON of a `tokenizers.Tokenizer`. limit: the most tokens that the tower reads.
-    mend: whether broken Unicode and HTML entities are mended first, as CLIP's were.
+    """Cleans, tokenizes and pads texts as a text tower expects them.
+
+    definition: the JSON of a `tokenizers.Tokenizer`.
+    limit: the most tokens that the tower reads.
+    fix_unicode: whether broken Unicode and HTML entities are repaired first, as open_clip does.
+    cleaning: "whitespace" collapses spaces, "lower" also lowers the case, and "canonicalize" also drops punctuation.
+    pad_id: what follows a text's tokens.
+    pad_to_limit: whether every text is padded to `limit`, for a tower whose output depends on the padding.
     """
 
     definition: str
     limit: int
-    mend: bool = False
-
-    @classmethod
-    def of_clip(cls, source: Any) -> "Tokenizer":
-        """source: open_clip's tokenizer."""
-        merges = sorted(source.bpe_ranks, key=source.bpe_ranks.get)
-        inner = tokenizers.Tokenizer(tokenizers.models.BPE(source.encoder, merges, end_of_word_suffix="</w>"))
-        inner.normalizer = normalizers.Lowercase()
-        words = pre_tokenizers.Split(tokenizers.Regex(_CLIP_WORDS), "removed", invert=True)
-        inner.pre_tokenizer = pre_tokenizers.Sequence([words, pre_tokenizers.ByteLevel(False, use_regex=False)])
-        ends = [("start", source.sot_token_id), ("end", source.eot_token_id)]
-        inner.post_processor = processors.TemplateProcessing("start $A end", special_tokens=ends)
-        return cls(inner.to_str(), source.context_length, mend=True)
+    fix_unicode: bool = msgspec.field(default=False, name="mend")  # its key in stored exports
+    cleaning: Cleaning = "none"
+    pad_id: int = 0
+    pad_to_limit: bool = False
 
     @cached_property
     def _inner(self) -> tokenizers.Tokenizer:
-        return tokenizers.Tokenizer.from_str(self.definition)
+        inner = tokenizers.Tokenizer.from_str(self.definition)
+        inner.no_padding()
+        inner.no_truncation()
+        return inner
 
     def __call__(self, prompts: list[str], templates: list[str]) -> np.ndarray:
-        """(templates, prompts, longest) ids, padded with 0. A text that is too long is refused, and never cut."""
+        """Give (templates, prompts, length) ids. A text that is too long is refused, and never cut."""
         rows = [self._ids(template, prompt) for template in templates for prompt in prompts]
-        tokens = np.zeros((len(rows), max(map(len, rows))), np.int64)
+        length = self.limit if self.pad_to_limit else max(1, *map(len, rows))
+        tokens = np.full((len(rows), length), self.pad_id, np.int64)
         for row, ids in zip(tokens, rows, strict=True):
             row[: len(ids)] = ids
         return tokens.reshape(len(templates), len(prompts), -1)
 
     def _ids(self, template: str, prompt: str) -> list[int]:
-        import ftfy
-
         text = template.replace("{}", prompt)
-        if len(text) <= _CHARACTERS_A_TOKEN * self.limit:
-            ids = self._inner.encode(html.unescape(html.unescape(ftfy.fix_text(text))) if self.mend else text).ids
+        if len(text) <= _CHARACTERS_PER_TOKEN * self.limit:
+            ids = self._inner.encode(self._clean(text)).ids
             if len(ids) <= self.limit:
                 return ids
         raise UserError(f"The prompt {prompt[:60]!r}... is over the text encoder's {self.limit} tokens. Shorten it.")
+
+    def _clean(self, text: str) -> str:
+        import ftfy
+
+        if self.fix_unicode:
+            text = html.unescape(html.unescape(ftfy.fix_text(text)))
+        if self.cleaning == "canonicalize":
+            text = text.translate(_WITHOUT_PUNCTUATION)
+        if self.cleaning in ("lower", "canonicalize"):
+            text = text.lower()
+        return text if self.cleaning == "none" else " ".join(text.split())
+
+
+def clip_definition(source: "SimpleTokenizer", lower_case: bool) -> str:
+    """Translate open_clip's own byte-pair tokenizer into a `Tokenizer.definition`."""
+    merges = sorted(source.bpe_ranks, key=source.bpe_ranks.get)
+    inner = tokenizers.Tokenizer(tokenizers.models.BPE(source.encoder, merges, end_of_word_suffix="</w>"))
+    if lower_case:
+        inner.normalizer = normalizers.Lowercase()
+    words = pre_tokenizers.Split(tokenizers.Regex(f"(?i){_CLIP_WORDS}"), "removed", invert=True)
+    inner.pre_tokenizer = pre_tokenizers.Sequence([words, pre_tokenizers.ByteLevel(False, use_regex=False)])
+    ends = [("start", source.sot_token_id), ("end", source.eot_token_id)]
+    inner.post_processor = processors.TemplateProcessing("start $A end", special_tokens=ends)
+    return inner.to_str()

@@ -15,12 +15,12 @@ Prompts = str | Sequence[str | Sequence[str]]
 
 
 def clean(prompt: str) -> str:
-    """One spelling for prompts that differ only in spaces or in how accents are stored."""
+    """Give one spelling for prompts that differ only in spaces or in how accents are stored."""
     return " ".join(unicodedata.normalize("NFC", prompt).split())
 
 
 def prompts_of_synonyms(synonyms: Sequence[str]) -> list[str]:
-    """A dataset's names for a class as prompts: `bat_(animal)` gives "bat" and "bat animal"."""
+    """Turn a dataset's names for a class into prompts: `bat_(animal)` gives "bat" and "bat animal"."""
     prompts = []
     for synonym in synonyms:
         words = synonym.replace("_", " ")
@@ -43,7 +43,11 @@ class Vocabulary:
 
     @classmethod
     def of(cls, prompts: Prompts, names: Sequence[str] | None = None) -> "Vocabulary":
-        """From one prompt, a list of them, or a list of synonym lists. A class is named by its first prompt."""
+        """Make a vocabulary from a user's prompts, and check them.
+
+        prompts: one prompt, a list of them, or a list of synonym lists.
+        names: one for each class. By default a class is named by its first prompt.
+        """
         entries = [prompts] if isinstance(prompts, str) else list(prompts)
         groups = [list(entry) if isinstance(entry, list | tuple) else [entry] for entry in entries]
         if not groups:
