@@ -25,7 +25,7 @@ from openvocab.text.encoders import ClipTextEncoder
 
 
 def peak_growth(call):
-    """In gigabytes."""
+    """Measure how far a call raises the peak resident memory, in gigabytes."""
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before = status("VmRSS")
     call()
@@ -40,7 +40,7 @@ def direct_scores(maps, boxes, pool):
 @torch.no_grad()
 def pooling(photo):
     image = functional.interpolate(torch.from_numpy(read_image(photo)).flip(2).permute(2, 0, 1)[None] / 255, 800)
-    text = ClipTextEncoder("RN50-quickgelu", dim=1024, templates=["a photo of a {}."]).embed(rivals.PROMPTS)
+    text = ClipTextEncoder("RN50-quickgelu", templates=["a photo of a {}."]).embed(rivals.PROMPTS)
     logits = torch.einsum("pd,bdhw->bphw", torch.from_numpy(text), OpenClipDense()(image).dense) / 0.01
     maps = functional.interpolate(logits, 100, mode="bilinear").softmax(1).contiguous()
     boxes, pool = torch.rand(1, 300, 2, 2).sort(2).values.flatten(2), TopKPooling()
@@ -56,7 +56,7 @@ def pooling(photo):
 
 
 def training_memory():
-    """In fp32, with 100 objects a picture. The step's figure is the growth of the peak resident memory."""
+    """Measure a step in fp32, with 100 objects an image, as the growth of the peak resident memory."""
     config = read_config("configs/edadet/lvis/edadet.py").model
     config.text_encoder = {"type": "HashTextEncoder", "dim": 1024}
     with tempfile.TemporaryDirectory() as root:

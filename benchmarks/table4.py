@@ -24,7 +24,7 @@ from openvocab.data.results import Results
 from openvocab.engine.jobs import read_config
 from openvocab.evaluation.metrics import score
 from openvocab.evaluation.protocols import PROTOCOLS
-from openvocab.hardware import choose_dtype
+from openvocab.hardware import autocast, choose_dtype
 from openvocab.inference.letterbox import Letterbox
 from openvocab.loading.regions import usable_regions
 from openvocab.models.loading import load_model
@@ -35,8 +35,11 @@ SCORE_THR = 1e-3
 DTYPE = choose_dtype("auto", torch.device("cpu"))
 
 
-class Seen(NamedTuple):
-    """matched, labels: the proposal and the class of each base object."""
+class ImageFeatures(NamedTuple):
+    """What the frozen networks give for one image.
+
+    matched, labels: the proposal and the class of each base object.
+    """
 
     letterbox: Letterbox
     proposals: Proposals
@@ -46,7 +49,7 @@ class Seen(NamedTuple):
 
 
 @torch.no_grad()
-def look(dataset, proposer, clip, size):
+def extract_features(dataset, proposer, clip, size):
     table, usable = dataset.table, usable_regions(dataset.table)
     for row in tqdm(range(len(table)), disable=None):
         image, span = dataset.read_image(row), table.region_slice(row)
@@ -57,32 +60,34 @@ def look(dataset, proposer, clip, size):
             letterbox.canvas * 2
         )
         targets = box_convert(torch.from_numpy(boxes).float(), "xyxy", "cxcywh")
-        matched = assign(proposer.criterion.matcher.costs(found.objectness[0], found.boxes[0], targets))
+        matched = assign(proposer.criterion.matcher.costs(found.objectness[0], found.boxes[0], targets, size))
         stages = [functional.avg_pool2d(found.stages[0], 2).to(DTYPE), found.stages[1].to(DTYPE)]
         labels = torch.from_numpy(table.labels[span][usable[span]]).long()[matched >= 0]
-        yield Seen(letterbox, found._replace(stages=stages, auxiliary=[]), clip(pixels), matched[matched >= 0], labels)
+        yield ImageFeatures(
+            letterbox, found._replace(stages=stages, auxiliary=[]), clip(pixels), matched[matched >= 0], labels
+        )
 
 
-def log_map(classifier, seen, text):
-    with torch.autocast("cpu", DTYPE, enabled=torch.float32 != DTYPE):
-        semantics = classifier.semantics(None, seen.proposals, lambda _: seen.clip)
+def log_map(classifier, features, text):
+    with autocast(torch.device("cpu"), DTYPE):
+        semantics = classifier.semantics(None, features.proposals, lambda _: features.clip)
     classes = Classes(text[None] / classifier.temperature, torch.zeros(1, len(text)), None)
     return classifier.log_map(semantics.views, classes), sum(semantics.losses.values())
 
 
-def train(classifier, pictures, text, epochs):
-    pictures = [each for each in pictures if len(each.labels)]
+def train(classifier, images, text, epochs):
+    images = [each for each in images if len(each.labels)]
     groups = [
         {"params": [each], "lr": 1e-4 if name.startswith("layers") else 1e-3}
         for name, each in classifier.named_parameters()
     ]
     optimizer = torch.optim.AdamW(groups, weight_decay=1e-4, fused=True)
-    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0.01, epochs * len(pictures))
-    for at in torch.cat([torch.randperm(len(pictures)) for _ in range(epochs)]):
-        seen = pictures[at]
-        maps, alignment = log_map(classifier.train(), seen, text)
-        boxes, images = seen.proposals.corners()[0, seen.matched], torch.zeros_like(seen.matched)
-        losses = classifier.cross_entropy(maps, boxes, images, seen.matched, seen.labels)
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0.01, epochs * len(images))
+    for at in torch.cat([torch.randperm(len(images)) for _ in range(epochs)]):
+        features = images[at]
+        maps, alignment = log_map(classifier.train(), features, text)
+        boxes, owners = features.proposals.corners()[0, features.matched], torch.zeros_like(features.matched)
+        losses = classifier.cross_entropy(maps, boxes, owners, features.matched, features.labels)
         optimizer.zero_grad()
         (2 * losses.mean() + alignment).backward()
         torch.nn.utils.clip_grad_norm_(classifier.parameters(), 0.1)
@@ -91,15 +96,16 @@ def train(classifier, pictures, text, epochs):
 
 
 @torch.no_grad()
-def evaluate(name, classifier, pictures, text, table):
+def evaluate(name, classifier, images, text, table):
     parts = []
-    for row, seen in enumerate(pictures):
-        boxes, objectness = seen.proposals.corners(), seen.proposals.objectness.sigmoid()
-        maps = log_map(classifier.eval(), seen, text)[0]
+    for row, features in enumerate(images):
+        boxes, objectness = features.proposals.corners(), features.proposals.objectness.sigmoid()
+        maps = log_map(classifier.eval(), features, text)[0]
         scores = classifier.detection_scores(maps, boxes, objectness, torch.tensor(SCORE_THR))[0].numpy()
         chosen, labels = np.nonzero(scores > SCORE_THR)
         scores = scores[chosen, labels]
-        corners = seen.letterbox.to_original(boxes[0].numpy()[chosen] * (seen.letterbox.canvas * 2)).reshape(-1, 2, 2)
+        letterbox = features.letterbox
+        corners = letterbox.to_original(boxes[0].numpy()[chosen] * (letterbox.canvas * 2)).reshape(-1, 2, 2)
         parts.append(
             Results(np.full(len(scores), row), labels, scores, np.diff(corners, axis=1, prepend=0).reshape(-1, 4))
         )
@@ -120,8 +126,8 @@ if __name__ == "__main__":
     for frozen in (proposer.backbone, clip):
         fuse_resnet_norms(frozen)
         frozen.to(DTYPE, memory_format=torch.channels_last)
-    seen_in_training, seen_in_validation = (
-        list(look(each, proposer, clip, options.size)) for each in (training, validation)
+    training_features, validation_features = (
+        list(extract_features(each, proposer, clip, options.size)) for each in (training, validation)
     )
     assert [validation.table.names[at] for at in base_and_novel(validation.table)[0]] == training.table.names
 
@@ -131,7 +137,7 @@ if __name__ == "__main__":
         torch.manual_seed(0)
         parts = {"proposer": proposer, "text_width": text.shape[1]}
         classifier = MODELS.build(parts | model.classifier)
-        train(classifier, seen_in_training, text[base_and_novel(validation.table)[0]], options.epochs)
-        evaluate(row, classifier, seen_in_validation, text, validation.table)
+        train(classifier, training_features, text[base_and_novel(validation.table)[0]], options.epochs)
+        evaluate(row, classifier, validation_features, text, validation.table)
     untrained = MODELS.build(parts | {"type": "DenseClassifier", "clip_weight": 1})
-    evaluate("CLIP's map alone", untrained, seen_in_validation, text, validation.table)
+    evaluate("CLIP's map alone", untrained, validation_features, text, validation.table)

@@ -8,17 +8,28 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from edadet.classifier import Classifier, Semantics, unit
+from edadet.dense_clip import ImageTower
 from edadet.pooling import TopKPooling
-from edadet.proposals import Proposals
+from edadet.proposals import Proposals, Proposer
 
 
 def global_alignment_loss(local: Tensor, whole: Tensor) -> Tensor:
-    """Eq. 6, between unit vectors. local: (B, D, h, w). whole: (B, D) from CLIP."""
+    """Compute Eq. 6, the L1 distance of the pooled map from CLIP's image feature, between unit vectors.
+
+    local: (B, D, h, w).
+    whole: (B, D) from CLIP.
+    """
     return (unit(local.float().mean((2, 3))) - unit(whole)).abs().sum(1).mean()
 
 
 class EarlyFeatures(nn.Module):
-    """F(I) of Eq. 3: some of the backbone's stages, projected, summed at stride 8 and mapped to CLIP's width."""
+    """F(I) of Eq. 3: some of the backbone's stages, projected, summed at stride 8 and mapped to CLIP's width.
+
+    channels: of the backbone's four stages.
+    stages: which of conv2_x to conv5_x are fused, as numbers from 2 to 5.
+    hidden: the channels of their sum.
+    width: CLIP's.
+    """
 
     def __init__(self, channels: Sequence[int], stages: Sequence[int], hidden: int, width: int) -> None:
         super().__init__()
@@ -30,6 +41,7 @@ class EarlyFeatures(nn.Module):
         self.widen = nn.Conv2d(hidden, width, 1)
 
     def forward(self, stages: Sequence[Tensor]) -> Tensor:
+        """Map the backbone's four stages to (B, width, H / 8, W / 8)."""
         size, parts = stages[1].shape[2:], []
         for index, project in zip(self.indices, self.projections, strict=True):
             x = project(functional.avg_pool2d(stages[index], max(1, int(stages[index].shape[2]) // int(size[0]))))
@@ -39,7 +51,10 @@ class EarlyFeatures(nn.Module):
 
 @MODELS.register_module()
 class DenseClassifier(Classifier):
-    """stages: which of conv2_x to conv5_x are fused, into `hidden` channels.
+    """Gives every place of the image class scores, and pools them within each proposal.
+
+    proposer, text_width: given by the detector.
+    stages, hidden: see `EarlyFeatures`.
     clip_weight: λ of Eq. 4. At 1 there is nothing to train.
     global_weight: that of Eq. 6 in the loss.
     bins, top: see `TopKPooling`.
@@ -47,7 +62,7 @@ class DenseClassifier(Classifier):
 
     def __init__(
         self,
-        proposer: Any,
+        proposer: Proposer,
         text_width: int,
         stages: Sequence[int] = (2, 3),
         hidden: int = 256,
@@ -59,7 +74,7 @@ class DenseClassifier(Classifier):
     ) -> None:
         super().__init__(**kwargs)
         self.early = EarlyFeatures(proposer.channels, stages, hidden, text_width) if clip_weight < 1 else None
-        self.clip_weight, self.global_weight = clip_weight, global_weight * (clip_weight < 1)
+        self.clip_weight, self.global_weight = clip_weight, global_weight if clip_weight < 1 else 0.0
         self.view_weights = [weight for weight in (1 - clip_weight, clip_weight) if weight]
         self.pooling = TopKPooling(bins, top)
 
@@ -67,15 +82,22 @@ class DenseClassifier(Classifier):
     def uses_clip(self) -> bool:  # type: ignore[override]
         return bool(self.clip_weight or (self.training and self.global_weight))
 
-    def semantics(self, images: Tensor, proposals: Proposals, clip: Any) -> Semantics:
-        features = clip(images) if self.uses_clip else None
-        views, losses = [features.dense] if features and self.clip_weight else [], {}
+    def semantics(self, images: Tensor, proposals: Proposals, clip: ImageTower | None) -> Semantics:
+        features = clip(images) if clip and self.uses_clip else None
+        views = [features.dense] if features and self.clip_weight else []
+        losses = {}
         if self.early is not None:
             local = self.early(proposals.stages)
             views.insert(0, unit(local))
             if features and self.training and self.global_weight:
                 losses["loss_global"] = self.global_weight * global_alignment_loss(local, features.whole)
         return Semantics(views, losses)
+
+    def has_class_map(self) -> bool:
+        return True
+
+    def log_scores(self, log_map: Tensor, boxes: Tensor, images: Tensor, proposals: Tensor) -> Tensor:
+        return self.pooling.log_scores(log_map, boxes, images)
 
     def log_total(self, log_map: Tensor, boxes: Tensor, images: Tensor, proposals: Tensor) -> Tensor:
         return self.pooling.log_total(log_map, boxes, images)

@@ -9,9 +9,10 @@ from torch import Tensor, nn
 from torchvision.ops import roi_align
 
 from edadet.classifier import Classifier, Semantics, unit
-from edadet.proposals import Proposals
+from edadet.dense_clip import ImageTower
+from edadet.proposals import DetrProposer, Proposals, Proposer
 
-_CROP_SIZE, _CROPS_A_BATCH = 224, 32
+_CROP_SIZE, _CROPS_PER_BATCH = 224, 32
 
 
 def _as_view(embeddings: Tensor) -> Tensor:
@@ -22,17 +23,18 @@ def _as_view(embeddings: Tensor) -> Tensor:
 class ObjectClassifier(Classifier):
     """Object-level alignment, for rows 1 to 3 of Table 4.
 
+    proposer, text_width: given by the detector.
     own_layers: it leaves the proposal branch this many decoder layers before the end, and has copies of those.
     """
 
-    def __init__(self, proposer: Any, text_width: int, own_layers: int = 0, **kwargs: Any) -> None:
+    def __init__(self, proposer: DetrProposer, text_width: int, own_layers: int = 0, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         layers = list(proposer.detr.decoder.layers)
         self.first = len(layers) - own_layers
         self.layers = nn.ModuleDict({str(at): deepcopy(layers[at]) for at in range(self.first, len(layers))})
         self.widen = nn.Linear(proposer.width, text_width)
 
-    def semantics(self, images: Tensor, proposals: Proposals, clip: Any) -> Semantics:
+    def semantics(self, images: Tensor, proposals: Proposals, clip: ImageTower | None) -> Semantics:
         queries = proposals.layer_inputs[self.first][0] if self.layers else proposals.queries
         for at, layer in self.layers.items():
             queries = layer(queries, **proposals.layer_inputs[int(at)][1])
@@ -45,12 +47,13 @@ class CropClassifier(Classifier):
 
     uses_clip = True
 
-    def __init__(self, proposer: Any, text_width: int, **kwargs: Any) -> None:
+    def __init__(self, proposer: Proposer, text_width: int, **kwargs: Any) -> None:
         super().__init__(**kwargs)
 
-    def semantics(self, images: Tensor, proposals: Proposals, clip: Any) -> Semantics:
+    def semantics(self, images: Tensor, proposals: Proposals, clip: ImageTower | None) -> Semantics:
+        assert clip
         embeddings = []
         for image, boxes in zip(images, proposals.pixel_boxes(images).detach(), strict=True):
-            crops = (roi_align(image[None], [some], _CROP_SIZE, aligned=True) for some in boxes.split(_CROPS_A_BATCH))
+            crops = (roi_align(image[None], [some], _CROP_SIZE, aligned=True) for some in boxes.split(_CROPS_PER_BATCH))
             embeddings.append(torch.cat([clip(each).whole for each in crops]))
         return Semantics([_as_view(torch.stack(embeddings))], {})

@@ -17,13 +17,19 @@ from mmdet.models.detectors import DeformableDETR
 
 
 class LevelSizes(NamedTuple):
-    """The height and width of each of L maps. on_host: as numbers. on_device: as an (L, 2) tensor."""
+    """The height and width of each of L maps.
+
+    on_host: as numbers.
+    on_device: as an (L, 2) tensor.
+    """
 
     on_host: list[tuple[int, int]]
     on_device: Tensor
 
 
 class DeformableAttention(mmcv_attention.MultiScaleDeformableAttention):
+    """mmcv's deformable attention, which reads the maps' sizes from a `LevelSizes`."""
+
     def forward(
         self, query: Tensor, value: Tensor, query_pos: Tensor, reference_points: Tensor, sizes: LevelSizes, **_: object
     ) -> Tensor:
@@ -55,10 +61,10 @@ class DeformableAttention(mmcv_attention.MultiScaleDeformableAttention):
 
 
 class UnmaskedDeformableDETR(DeformableDETR):
-    """Takes the original's arguments and parameters, for two stages with box refinement. No padding is masked."""
+    """Two-stage Deformable DETR with box refinement, which masks no padding. It takes the original's arguments."""
 
-    def __init__(self, **parts: Any) -> None:
-        super().__init__(**parts, with_box_refine=True, as_two_stage=True)
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**kwargs, with_box_refine=True, as_two_stage=True)
         for module in self.modules():
             if isinstance(module, mmcv_attention.MultiScaleDeformableAttention):
                 module.__class__ = DeformableAttention  # MMDetection's layers take no config for the class

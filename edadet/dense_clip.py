@@ -1,5 +1,6 @@
 """CLIP's image encoder at any input size, with a feature for each patch (Eq. 2)."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -16,14 +17,21 @@ from openvocab.text.towers import load_clip
 
 
 class ClipFeatures(NamedTuple):
-    """Unit vectors. dense: (B, D, h, w) of patches that attended only to themselves. whole: (B, D) of the image."""
+    """CLIP's image features, as unit vectors.
+
+    dense: (B, D, h, w) of patches that attended only to themselves.
+    whole: (B, D) of the image.
+    """
 
     dense: Tensor
     whole: Tensor
 
 
+ImageTower = Callable[[Tensor], ClipFeatures]  # from (B, 3, H, W) RGB in [0, 1]
+
+
 def resized_positions(table: Tensor, height: int, width: int) -> Tensor:
-    """The class token's embedding and a square grid of them, as (1 + height · width, C)."""
+    """Resize a table of positional embeddings, the class token's and a square grid, to (1 + height · width, C)."""
     side = round(int(table.shape[0] - 1) ** 0.5)
     grid = table[1:].transpose(0, 1).reshape(1, -1, side, side)
     grid = functional.interpolate(grid, (height, width), mode="bicubic")
@@ -31,11 +39,14 @@ def resized_positions(table: Tensor, height: int, width: int) -> Tensor:
 
 
 class DenseClip(nn.Module):
-    """visual: open_clip's image tower. positions: whether a ResNet's patches get their positional embedding.
+    """Runs a frozen CLIP image tower at any size, and keeps a feature for each patch.
+
+    visual: open_clip's image tower.
+    positions: whether a ResNet's patches get their positional embedding.
     zoom: images are resized by this first.
     """
 
-    def __init__(self, visual: Any, positions: bool = False, zoom: float = 1.0) -> None:
+    def __init__(self, visual: ModifiedResNet | VisionTransformer, positions: bool = False, zoom: float = 1.0) -> None:
         super().__init__()
         if not isinstance(visual, ModifiedResNet | VisionTransformer):
             raise UserError("Dense CLIP needs one of open_clip's own ResNet or ViT image towers.")
@@ -46,7 +57,7 @@ class DenseClip(nn.Module):
         self.register_buffer("deviation", torch.tensor(OPENAI_DATASET_STD)[:, None, None])
 
     def forward(self, images: Tensor) -> ClipFeatures:
-        """images: (B, 3, H, W) RGB in [0, 1]."""
+        """Encode (B, 3, H, W) RGB in [0, 1]."""
         is_resnet = isinstance(self.visual, ModifiedResNet)
         if self.zoom != 1:
             step = 32 if is_resnet else self.visual.patch_size[0]
@@ -65,7 +76,7 @@ class DenseClip(nn.Module):
         return _as_map(dense, trunk), self.attention_pool(patches, positions)
 
     def attention_pool(self, patches: Tensor, positions: Tensor) -> Tensor:
-        """A ResNet's real pooling layer, from (N, patches, C) to (N, D).
+        """Apply a ResNet's real pooling layer, from (N, patches, C) to (N, D).
 
         It has one query, so the key and value projections are applied to that and to the pooled token alone.
         """
@@ -98,10 +109,14 @@ class DenseClip(nn.Module):
 
 @MODELS.register_module()
 class OpenClipDense(DenseClip):
-    """name, pretrained: as for `ClipTextEncoder`."""
+    """The `DenseClip` of a pretrained open_clip model.
 
-    def __init__(self, name: str = "RN50-quickgelu", pretrained: str | None = "openai", **options: Any) -> None:
-        super().__init__(load_clip(name, pretrained).visual, **options)
+    name, pretrained: as for `ClipTextEncoder`.
+    kwargs: see `DenseClip`.
+    """
+
+    def __init__(self, name: str = "RN50-quickgelu", pretrained: str | None = "openai", **kwargs: Any) -> None:
+        super().__init__(load_clip(name, pretrained).visual, **kwargs)
 
 
 def _as_map(patches: Tensor, like: Tensor) -> Tensor:

@@ -14,8 +14,10 @@ from edadet.folding import FoldedEdaDet, added_features
 from edadet.masks import MaskHead
 from edadet.memory import FeatureCache
 from edadet.prompts import LEFT_OUT, Background, as_classes
-from edadet.proposals import Proposals
+from edadet.proposals import Proposals, Proposer
 from edadet.set_loss import normalisers
+from edadet.stock_parts import build_loss
+from openvocab.errors import UserError
 from openvocab.files import class_list
 from openvocab.loading.batch import Batch
 from openvocab.models.base import FinetuningDefaults, OpenVocabularyDetector
@@ -27,10 +29,15 @@ _FALSE_ALARMS, _FALSE_ALARM_IOU = 16, 0.3
 
 @MODELS.register_module()
 class EdaDet(OpenVocabularyDetector):
-    """proposer, classifier: their configs. Without a classifier, every proposal answers every prompt.
+    """Proposes boxes without classes, and scores each against the prompts.
+
+    proposer, classifier: their configs. Without a classifier, every proposal answers every prompt.
     clip: the config of the image tower that goes with the text encoder. It is frozen, and no part of the state.
     background: the fields of `Background`, or None for none. Only fine-tuning's training sees these names.
     objectness_power: a detection's score is its objectness to this power, times its class score.
+    class_weight: that of the built-in cross-entropy. The default is 2.
+    loss_cls: the config of one of MMDetection's classification losses, in its place.
+    mask_weight: that of the mask loss.
     """
 
     scope = "mmdet"
@@ -44,14 +51,15 @@ class EdaDet(OpenVocabularyDetector):
         clip: dict[str, Any] | None = None,
         background: dict[str, Any] | None = None,
         objectness_power: float = 1.0,
-        class_weight: float = 2.0,
+        class_weight: float | None = None,
         mask_weight: float = 5.0,
         extensions: Sequence[int] = (),
+        loss_cls: dict[str, Any] | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(extensions=extensions, **kwargs)
         width = self.text_encoder.dim
-        self.proposer = MODELS.build(proposer)
+        self.proposer: Proposer = MODELS.build(proposer)
         self.classifier: Classifier | None = None
         if classifier:
             self.classifier = MODELS.build({"proposer": self.proposer, "text_width": width} | classifier)
@@ -63,12 +71,22 @@ class EdaDet(OpenVocabularyDetector):
             for each in extensions
         )
         self.background = None if background is None else Background(**background)
+        if loss_cls and (class_weight is not None or not classifier):
+            raise UserError("`loss_cls` needs a classifier, and has its own `loss_weight` in place of `class_weight`.")
+        self.loss_cls = build_loss("loss_cls", loss_cls)
+        if class_weight is None:
+            class_weight = loss_cls.get("loss_weight", 1.0) if loss_cls else 2.0
         self.objectness_power, self.class_weight, self.mask_weight = objectness_power, class_weight, mask_weight
-        self._clip_config, self._clip, self._memory = clip, SharedRef(), SharedRef()
+        self._clip_config = clip
+        self._clip: SharedRef[nn.Module] = SharedRef()
+        self._feature_cache: SharedRef[FeatureCache] = SharedRef()
         self._training_background: Tensor | None = None
 
     def mask_layers(self) -> list[nn.Module]:
         return [] if self.mask_head is None else [self.mask_head]
+
+    def compiled_parts(self) -> list[nn.Module]:
+        return [self.proposer.backbone]
 
     def extension_heads(self) -> list[nn.Module]:
         return list(self.extensions)
@@ -85,8 +103,8 @@ class EdaDet(OpenVocabularyDetector):
         sources = {key: key.replace("classifier.layers.", "proposer.detr.decoder.layers.") for key in self.state_dict()}
         return {key: state[source] for key, source in sources.items() if source in state} | state
 
-    def clip(self) -> Any:
-        """The image tower if the classifier needs one now, loaded on first use."""
+    def clip(self) -> nn.Module | None:
+        """Give the image tower if the classifier needs one now, loaded on first use."""
         if not (self.classifier and self.classifier.uses_clip):
             return None
         if self._clip.value is None:
@@ -97,6 +115,7 @@ class EdaDet(OpenVocabularyDetector):
         return self._clip.value
 
     def background_embeddings(self) -> Tensor | None:
+        """Give the (N, D) embeddings of the background names, or None if there are none."""
         if self.background is None:
             return None
         return torch.from_numpy(self.text_encoder.embed(class_list(self.background.names))).to(self.device)
@@ -104,28 +123,31 @@ class EdaDet(OpenVocabularyDetector):
     def prepare_training(self, prompts: Sequence[str], device: torch.device) -> None:
         self._training_background = self.background_embeddings() if self.learned.names else None
         super().prepare_training(prompts, device)
-        trained = [name for name, parameter in self.named_parameters() if parameter.requires_grad]
-        only_prompts = all(name.startswith(("learned.", "extensions.")) for name in trained)
-        self._memory.value = FeatureCache() if only_prompts else None
+        of_prompts = {*self.learned.parameters(), *self.extensions.parameters()}
+        only_prompts = all(each in of_prompts for each in self.parameters() if each.requires_grad)
+        self._feature_cache.value = FeatureCache() if only_prompts else None
         self.clip()  # so that the first step does not wait for its upload
 
     def extract_features(self, images: Tensor) -> tuple[Proposals, Semantics]:
-        """All that does not depend on the prompts."""
+        """Compute all that does not depend on the prompts, from (B, 3, H, W) RGB in [0, 1]."""
         proposals = self.proposer(images)
         if self.classifier is None:
             return proposals, Semantics([], {})
         return proposals, self.classifier.semantics(images, proposals, self.clip())
 
-    def _cached_features(self, images: Tensor) -> tuple[Proposals, Semantics]:
+    def _cached_features(self, cache: FeatureCache, images: Tensor) -> tuple[Proposals, Semantics]:
         def extract(image: Tensor) -> list[Tensor]:
             proposals, semantics = self.extract_features(image)
             return [proposals.objectness, proposals.boxes, *semantics.views]
 
-        objectness, boxes, *views = self._memory.value(extract, images)
+        objectness, boxes, *views = cache(extract, images)
         return Proposals(objectness, boxes, [], boxes[..., :0], [], []), Semantics(views, {})
 
     def loss(self, batch: Batch) -> dict[str, Tensor]:
-        proposals, semantics = (self._cached_features if self._memory.value else self.extract_features)(batch.images())
+        if cache := self._feature_cache.value:
+            proposals, semantics = self._cached_features(cache, batch.images())
+        else:
+            proposals, semantics = self.extract_features(batch.images())
         padded, masks = batch.padded, None
         if self.mask_head and batch.masks is not None:
             masks = self.mask_head(proposals.queries, proposals.stages)
@@ -133,7 +155,7 @@ class EdaDet(OpenVocabularyDetector):
             losses, by_image = self.proposer.loss(proposals, batch)
             matched = torch.full_like(padded.labels, -1).scatter(0, padded.by_image.flatten(), by_image.flatten())
             if self.classifier:
-                losses["loss_cls"] = self.class_weight * self._class_loss(proposals, semantics.views, matched, batch)
+                losses["loss_cls"] = self._class_loss(proposals, semantics.views, matched, batch)
             if masks:
                 coefficients, prototypes = masks[0][padded.owners, matched.clamp(min=0)], masks[1]
                 gt_inds, weights = torch.arange(len(matched), device=self.device), (matched >= 0).float()
@@ -150,16 +172,23 @@ class EdaDet(OpenVocabularyDetector):
         return self.background.append(classes, prompts.text, self._training_background, temperature)
 
     def _class_loss(self, proposals: Proposals, views: list[Tensor], matched: Tensor, batch: Batch) -> Tensor:
-        """Cross-entropy on the matched proposals. matched: (N,) each padded box's proposal, or -1."""
+        """Compute the class loss of the matched proposals. matched: (N,) each padded box's proposal, or -1."""
         assert self.classifier
         log_map = self.classifier.log_map(views, self._training_classes(batch), added_features(self.extensions, views))
         images, labels, chosen = batch.padded.owners, batch.padded.labels, matched.clamp(min=0)
         boxes = proposals.corners().detach()[images, chosen]
-        losses = self.classifier.cross_entropy(log_map, boxes, images, chosen, labels.clamp(min=0))
-        total = (losses * ((matched >= 0) & (labels >= 0))).sum()
+        has_class, count = (matched >= 0) & (labels >= 0), normalisers(batch)[1]
+        if self.loss_cls:
+            logits, targets = self.classifier.loss_inputs(
+                self.loss_cls, log_map, boxes, images, chosen, labels.clamp(min=0)
+            )
+            loss = self.loss_cls(logits[has_class], targets[has_class], avg_factor=count)
+        else:
+            losses = self.classifier.cross_entropy(log_map, boxes, images, chosen, labels.clamp(min=0))
+            loss = self.class_weight * ((losses * has_class).sum() / count)
         if self._trains_false_alarms(batch):
-            total = total + self._false_alarm_loss(proposals, log_map, batch)
-        return total / normalisers(batch)[1]
+            loss = loss + self.class_weight * self._false_alarm_loss(proposals, log_map, batch) / count
+        return loss
 
     def _trains_false_alarms(self, batch: Batch) -> bool:
         """Whether the background classes take part, and what is not annotated is known to be none of the prompts."""

@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from copy import deepcopy
 from itertools import pairwise
-from typing import Any, cast
+from typing import TYPE_CHECKING, cast
 
 import torch
 from open_clip.modified_resnet import ModifiedResNet
 from timm.models import ResNet
 from torch import Tensor, nn
+from torchvision.ops import FrozenBatchNorm2d
 
 from edadet.classifier import Classes
 from edadet.prompts import as_classes
@@ -17,26 +18,36 @@ from openvocab.errors import UserError
 from openvocab.inference.candidates import Candidates, DenseCandidates
 from openvocab.models.base import FoldedDetector
 
+if TYPE_CHECKING:
+    from edadet.detector import EdaDet
+
+_BATCH_NORMS = (nn.BatchNorm2d, nn.SyncBatchNorm, FrozenBatchNorm2d)
+
 
 def added_features(extensions: nn.ModuleList, views: Sequence[Tensor]) -> Tensor | None:
+    """Run the heads that fine-tuning added on the finest view, for (B, E, h, w). Without any it gives None."""
     return torch.cat([head(views[0]) for head in extensions], 1) if extensions else None
 
 
 def fuse_resnet_norms(root: nn.Module) -> None:
-    """In these ResNets, a norm that is listed after a convolution is applied right after it."""
+    """Fold each BatchNorm of timm's and CLIP's ResNets into the convolution that is listed, and so run, before it."""
     for network in root.modules():
-        for module in list(network.modules()) if isinstance(network, ResNet | ModifiedResNet) else ():
+        if not isinstance(network, ResNet | ModifiedResNet):
+            continue
+        for module in list(network.modules()):
             for (conv_name, conv), (norm_name, norm) in pairwise(list(module.named_children())):
-                if isinstance(conv, nn.Conv2d) and hasattr(norm, "running_var"):
+                if isinstance(conv, nn.Conv2d) and isinstance(norm, _BATCH_NORMS):
                     setattr(module, conv_name, nn.utils.fuse_conv_bn_eval(conv, cast(nn.BatchNorm2d, norm)))
                     setattr(module, norm_name, nn.Identity())
 
 
 class FoldedEdaDet(FoldedDetector):
+    """A frozen copy of an `EdaDet`, with its CLIP image tower, from pixels to candidates."""
+
     takes_any_shape = False  # a traced DETR keeps its positional encodings
 
     @torch.no_grad()
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: "EdaDet") -> None:
         super().__init__()
         parts = model.proposer, model.classifier, model.mask_head, model.extensions, model.clip()
         self.proposer, self.classifier, self.mask_head, self.extensions, self.clip = deepcopy(parts)
@@ -48,7 +59,7 @@ class FoldedEdaDet(FoldedDetector):
         self.requires_grad_(False).to(memory_format=torch.channels_last)
 
     def set_precision(self, dtype: torch.dtype) -> None:
-        """The transformer stays in float32: in bf16 its boxes would be some pixels off."""
+        """Set the backbone's and CLIP's. The transformer stays in float32: in bf16 its boxes would be pixels off."""
         for module in filter(None, (self.proposer.backbone, self.clip)):
             module.to(dtype)
 
@@ -57,7 +68,7 @@ class FoldedEdaDet(FoldedDetector):
         if self.classifier is None:
             return {"bias": prompts.bias}
         classes = as_classes(prompts, self.classifier.temperature)
-        if self.background:
+        if self.background and self.background_text is not None:
             classes = self.background.append(classes, prompts.text, self.background_text, self.classifier.temperature)
         return {name: value for name, value in classes._asdict().items() if name != "extension" or self.extensions}
 
@@ -70,7 +81,7 @@ class FoldedEdaDet(FoldedDetector):
         views = self.classifier.semantics(images, proposals, self.clip).views
         classes = Classes(vocabulary["weight"], vocabulary["bias"], vocabulary.get("extension", vocabulary["bias"]))
         log_map = self.classifier.log_map(views, classes, added_features(self.extensions, views))
-        count = log_map.shape[1] - (len(self.background_text) if self.background else 0)
+        count = log_map.shape[1] - (0 if self.background_text is None else len(self.background_text))
         return proposals, log_map[:, :count], log_map[:, count:]
 
     def _score(
@@ -107,7 +118,7 @@ class FoldedEdaDet(FoldedDetector):
         return DenseCandidates(pairs % prompts, best, *self._regions(pixels, proposals, images, pairs // prompts))
 
     def class_map(self, pixels: Tensor, vocabulary: dict[str, Tensor]) -> Tensor:
-        if not hasattr(self.classifier, "pooling"):
+        if self.classifier is None or not self.classifier.has_class_map():
             raise UserError("A class map needs dense alignment, which this EdaDet lacks. Leave out --maps.")
         _, prompts, background = self._log_maps(pixels, vocabulary)
         size = [side // 4 for side in pixels.shape[1:3]]

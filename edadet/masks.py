@@ -13,7 +13,11 @@ def _block(channels: int, width: int, kernel: int) -> nn.Sequential:
 
 
 class MaskHead(nn.Module):
-    """channels: of the backbone's four stages. width: of the queries."""
+    """Predicts each image's mask prototypes, and each proposal's coefficients for them.
+
+    channels: of the backbone's four stages.
+    width: of the queries.
+    """
 
     def __init__(self, channels: Sequence[int], width: int) -> None:
         super().__init__()
@@ -23,7 +27,7 @@ class MaskHead(nn.Module):
         self.coefficients = nn.Sequential(nn.Linear(width, width), nn.ReLU(), nn.Linear(width, _PROTOTYPES))
 
     def forward(self, queries: Tensor, stages: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-        """The (B, Q, C) coefficients, and the (B, C, H / 4, W / 4) prototypes."""
+        """Give the (B, Q, C) coefficients, and the (B, C, H / 4, W / 4) prototypes."""
         *finer, x = (lateral(stage) for lateral, stage in zip(self.laterals, stages, strict=True))
         for stage in reversed(finer):
             x = stage + functional.interpolate(x, scale_factor=2.0, mode="bilinear")

@@ -1,4 +1,4 @@
-"""Remembering what a frozen network saw in each image, so that learning prompts runs it once for each."""
+"""Caching a frozen network's features of each image, so that learning prompts runs it once for each."""
 
 import hashlib
 from collections.abc import Callable
@@ -10,13 +10,15 @@ _BYTES_KEPT = 2 << 30
 
 
 class FeatureCache:
+    """Keeps features under a hash of their image's pixels, until 2 GB are full."""
+
     def __init__(self) -> None:
         self._kept: dict[bytes, list[Tensor]] = {}
         self._bytes = 0
 
     @torch.no_grad()
     def __call__(self, extract: Callable[[Tensor], list[Tensor]], images: Tensor) -> list[Tensor]:
-        """`extract(images)`, whose tensors all have a row for each image. It waits for the device once."""
+        """Give `extract(images)`, whose tensors all have a row for each image. It waits for the device once."""
         rows = []
         for image, on_host in zip(images.split(1), images.permute(0, 2, 3, 1).contiguous().cpu().numpy(), strict=True):
             key = hashlib.sha1(on_host.data).digest()

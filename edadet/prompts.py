@@ -15,7 +15,7 @@ _OFFSET_GAIN = 2.0  # in logits. Divided by τ as the text is, one step of a lea
 
 @dataclass(frozen=True)
 class Background:
-    """A softmax gives every object one of its names, so common things are added as answers that are never reported.
+    """Adds common things as classes that are never reported, since a softmax gives every object one of its classes.
 
     names: a list that ships with the project.
     below: they are added only to fewer prompts than this. None adds them to any number.
@@ -30,7 +30,11 @@ class Background:
     least_contrast: float = 0.0
 
     def append(self, classes: Classes, text: Tensor, embeddings: Tensor, temperature: float) -> Classes:
-        """text: (B, P, D) of the prompts. embeddings: (N, D) of the names."""
+        """Add the background classes after the prompts' classes.
+
+        text: (B, P, D) the prompts' embeddings.
+        embeddings: (N, D) those of the background names.
+        """
         left_out = (text @ embeddings.transpose(0, 1)).amax(1) > self.same_meaning
         if self.below is not None:
             count = torch.ones_like(classes.bias).sum(1, keepdim=True)  # a tensor, so that a trace holds for any P
@@ -51,5 +55,6 @@ class Background:
 
 
 def as_classes(prompts: PromptParts, temperature: float) -> Classes:
+    """Turn the prompts' text embeddings and learned parts into a linear classifier."""
     weight = prompts.text / temperature + _OFFSET_GAIN * (prompts.classes - prompts.text)
     return Classes(weight, prompts.bias, prompts.extension)

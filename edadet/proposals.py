@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from contextlib import ExitStack
+from inspect import signature
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -19,18 +20,20 @@ from edadet.deformable import UnmaskedDeformableDETR
 from edadet.set_loss import SetLoss
 from openvocab import compat  # noqa: F401
 from openvocab.downloads import fetching
+from openvocab.errors import check_keys
 from openvocab.loading.batch import Batch
 from openvocab.models.backbones import IMAGENET, build_backbone
 from openvocab.models.building import join_attention_inputs
 
 # isort: split
-from mmdet.models.detectors import DETR
+from mmdet.models.detectors import DETR, DetectionTransformer
 
 
 class Proposals(NamedTuple):
-    """Q for each of B images.
+    """Q class-agnostic boxes for each of B images.
 
-    objectness: (B, Q) logits. boxes: (B, Q, 4) centre and size, as fractions of the image.
+    objectness: (B, Q) logits.
+    boxes: (B, Q, 4) centre and size, as fractions of the image.
     auxiliary: what else the loss needs, such as the objectness and boxes of the earlier layers.
     queries: (B, Q, C) the last decoder layer's output.
     stages: the backbone's maps conv2_x to conv5_x.
@@ -45,17 +48,18 @@ class Proposals(NamedTuple):
     layer_inputs: list[tuple[Tensor, dict[str, Any]]]
 
     def corners(self) -> Tensor:
-        """(B, Q, 4) xyxy, as fractions of the image and within it."""
+        """Give the boxes as (B, Q, 4) xyxy, in fractions of the image and within it."""
         return corners(self.boxes).clamp(0, 1)
 
     def pixel_boxes(self, images: Tensor) -> Tensor:
+        """Give the boxes as (B, Q, 4) xyxy, in pixels of the (B, 3, H, W) images."""
         x1, y1, x2, y2 = self.corners().unbind(2)
         height, width = images.shape[2:]
         return torch.stack([x1 * width, y1 * height, x2 * width, y2 * height], 2)
 
 
 class Proposer(nn.Module):
-    """Called with (B, 3, H, W) RGB in [0, 1], it gives `Proposals`.
+    """Maps (B, 3, H, W) RGB in [0, 1] to `Proposals`.
 
     backbone: the config of any that `build_backbone` takes.
     width: of the queries.
@@ -69,17 +73,22 @@ class Proposer(nn.Module):
         self.backbone, self.backbone_adapter = build_backbone(backbone, STRIDES, IMAGENET)
         self.channels, self.width = self.backbone_adapter.channels, width
 
+    def init_weights(self) -> None:
+        """Set the weights that training starts from."""
+        raise NotImplementedError
+
     def init_backbone(self) -> None:
         """Give the backbone the weights that its config asks for."""
         self.backbone_adapter.init_weights_of(self.backbone)
 
     def stages(self, images: Tensor) -> list[Tensor]:
+        """Run the backbone, for its four maps at strides 4 to 32."""
         dtype = next(self.backbone.parameters()).dtype
         stages = self.backbone_adapter(self.backbone, self.backbone_adapter.normalise(images).to(dtype))
         return stages if dtype == torch.float32 else [x.float() for x in stages]
 
     def loss(self, proposals: Proposals, batch: Batch) -> tuple[dict[str, Tensor], Tensor]:
-        """The losses, and (B, M) the proposal for each of `batch.padded.by_image`, or -1 for none."""
+        """Give the losses, and (B, M) the proposal for each of `batch.padded.by_image`, or -1 for none."""
         raise NotImplementedError
 
 
@@ -87,16 +96,18 @@ class DetrProposer(Proposer):
     """Proposes with `detr`, which a subclass builds: MMDetection's detector, without a backbone of its own.
 
     stages_used: how many of the backbone's last stages it reads.
-    loss: the fields of `SetLoss`.
+    loss: the arguments of `SetLoss`.
     """
 
-    detr: Any
+    detr: DetectionTransformer
 
     def __init__(self, backbone: dict[str, Any], width: int, stages_used: int, loss: dict[str, Any] | None) -> None:
         super().__init__(backbone, width)
+        check_keys("proposer.loss", loss or {}, signature(SetLoss).parameters)
         self.stages_used, self.criterion = stages_used, SetLoss(**loss or {})
 
     def objectness(self, logits: Tensor) -> Tensor:
+        """Reduce the head's (..., classes) logits to one of objectness."""
         return logits[..., 0]
 
     def loss(self, proposals: Proposals, batch: Batch) -> tuple[dict[str, Tensor], Tensor]:
@@ -140,6 +151,9 @@ class DeformableProposer(DetrProposer):
     """Two-stage Deformable DETR with iterative box refinement, and one class.
 
     backbone: the config of any that `build_backbone` takes.
+    queries: the number of proposals for an image.
+    width, hidden: the channels of the transformer, and of its feed-forward layers.
+    loss: the arguments of `SetLoss`.
     """
 
     def __init__(
@@ -221,6 +235,7 @@ class PublicDetrProposer(DetrProposer):
 
 
 def public_detr_state() -> dict[str, Tensor]:
+    """Fetch the public DETR's weights, under the names of a `PublicDetrProposer`."""
     with fetching("facebook/detr-resnet-50 from the Hugging Face hub"):
         published = safetensors.torch.load_file(hf_hub_download("facebook/detr-resnet-50", "model.safetensors"))
     state = {}

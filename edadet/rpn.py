@@ -19,7 +19,12 @@ _NO_OBJECT = -100.0
 
 @MODELS.register_module()
 class AnchorProposer(Proposer):
-    """queries: the number of proposals that it keeps for an image."""
+    """Proposes with an FPN and MMDetection's `RPNHead`.
+
+    backbone: the config of any that `build_backbone` takes.
+    queries: the number of proposals that it keeps for an image.
+    width: the channels of the FPN.
+    """
 
     exportable = False
     has_fixed_shapes = False

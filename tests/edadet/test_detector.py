@@ -11,6 +11,7 @@ from openvocab.engine import jobs
 from openvocab.files import class_list
 from openvocab.media.images import read_image, write_image
 from openvocab.models.building import build_detector
+from openvocab.models.model_file import SavedModel
 from tests import datasets
 from tests.builders import (
     HashTextEncoder,
@@ -148,24 +149,41 @@ def test_a_single_prompt_competes_with_the_background_and_nothing_may_pass(edade
     assert len(Detector(edadet_file, "cat", score_thr=0.25)(image)) == 0
 
 
+@pytest.fixture(scope="module")
+def file_with_ragged_masks(tmp_path_factory):
+    """A random EdaDet's boxes are tiny and its masks fill them, so that any export would get them right."""
+    config, path = edadet_config(masks=True), tmp_path_factory.mktemp("masks") / "model.safetensors"
+    model = lively(config)
+    with torch.no_grad():
+        model.proposer.detr.bbox_head.reg_branches[0][-1].bias[2:] += 2
+        proposals = model.proposer(make_batch(picture(128, 128)[None], [], 1).images())
+        model.mask_head.smooth[-1].bias -= model.mask_head(proposals.queries, proposals.stages)[1].mean((0, 2, 3))
+    SavedModel(config, model.state_dict()).write(path)
+    return path
+
+
 @pytest.mark.parametrize("baked", [True, False])
-def test_an_onnx_export_gives_pytorch_s_detections_at_any_batch_size(edadet_file, tmp_path, baked):
+def test_an_onnx_export_gives_pytorch_s_detections_at_any_batch_size(file_with_ragged_masks, tmp_path, baked):
     import onnx
 
     from openvocab.apis.opening import open_torch_backend
     from openvocab.export.writing import export
     from openvocab.text.vocabulary import Vocabulary
 
-    engine, prompts = open_torch_backend(edadet_file), [f"thing {n}" for n in range(3 if baked else 60)]
-    path = export(engine, tmp_path / "a.onnx", Vocabulary.of(prompts) if baked else None, standalone=baked)[-1]
+    backend, prompts = open_torch_backend(file_with_ragged_masks), [f"thing {n}" for n in range(3 if baked else 60)]
+    path = export(backend, tmp_path / "a.onnx", Vocabulary.of(prompts) if baked else None, standalone=baked)[-1]
     assert {node.op_type for node in onnx.load(path).graph.node} <= TENSORRT_OPERATORS
-    pictures = [picture(1280, 720), picture(333, 500)]
-    expected = Detector(edadet_file, prompts, score_thr=1e-5, precision="fp32", square=True)(pictures)
+    images = [picture(1280, 720), picture(333, 500)]
+    expected = Detector(file_with_ragged_masks, prompts, score_thr=1e-5, precision="fp32", square=True)(images)
     exported = Detector(path, prompts, score_thr=1e-5, square=True)
     exported.predictor.backend.batch_size = 2
-    for found, own in zip(exported(pictures), expected, strict=True):
+    for found, own in zip(exported(images), expected, strict=True):
         assert_same_detections(found, own, score=1e-5)
-        assert (np.sort(found.mask.area) - np.sort(own.mask.area)).max() < 100
+        distances = np.abs(found.xyxy[:, None] - own.xyxy).max(2)
+        masks, own_masks = np.asarray(found.mask), np.asarray(own.mask)[distances.argmin(1)]
+        areas = own_masks.sum((1, 2))
+        assert ((areas > 1000) & (areas < 0.8 * found.box_area)).any()  # neither empty nor just its box
+        assert ((masks != own_masks).sum((1, 2)) <= 0.01 * areas + 10).all()
 
 
 def test_class_maps_are_saved_beside_the_boxes(edadet_file, model_file, tmp_path, cli, refused):

@@ -65,7 +65,7 @@ def test_a_vit_s_dense_features_are_its_last_block_under_a_diagonal_mask():
 
 
 @pytest.mark.parametrize("vit", [False, True])
-def test_the_whole_picture_s_feature_is_clip_s_own(vit):
+def test_the_whole_image_s_feature_is_clip_s_own(vit):
     clip, images = RandomDenseClip(vit), torch.rand(2, 3, 64, 64)
     expected = functional.normalize(clip.visual((images - clip.mean) / clip.deviation))
     torch.testing.assert_close(clip(images).whole, expected)
@@ -88,7 +88,7 @@ def test_the_score_map_is_the_geometric_mean_of_two_softmaxes():
 
 @pytest.mark.parametrize(("top", "labels", "floor"), [(144, 1, 0), (49, 3, 0), (196, 1, 0), (144, 99, 0.02)])
 def test_pruned_pooling_finds_the_same_best_classes(top, labels, floor, monkeypatch):
-    monkeypatch.setattr("edadet.pooling._BINS_A_CHUNK", 196 * 40 * 5)
+    monkeypatch.setattr("edadet.pooling._BINS_PER_CHUNK", 196 * 40 * 5)
     maps = functional.interpolate(3 * torch.randn(2, 40, 4, 5), (17, 23), mode="bilinear").softmax(1)
     boxes = torch.cat([random_boxes(2, 30), torch.tensor([[0, 0, 1, 1], [1, 1, 1, 1.0]]).expand(2, 2, 4)], 1)
     expected = torch.stack([direct_top_k(*each, 14, top) for each in zip(maps, boxes, strict=True)])
