@@ -26,6 +26,7 @@ class LazyOutputs(UserList["DetDataSample"]):
 
     @cached_property
     def data(self) -> list["DetDataSample"]:  # type: ignore[override]
+        """The list that `UserList` wraps."""
         return [self._make()]
 
     def __getitem__(self, index: int) -> "DetDataSample":  # type: ignore[override]

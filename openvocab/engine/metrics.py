@@ -1,7 +1,7 @@
 """The `METRICS` of a config's evaluator, which run beside our protocol."""
 
 import io
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,7 +22,7 @@ from openvocab.files import data_path
 from openvocab.loading.registries import build_part
 from openvocab.media.detections import ImageDetections
 
-EvaluatorConfig = Mapping[str, Any] | Sequence[Mapping[str, Any]]
+EvaluatorConfig = dict[str, Any] | Sequence[dict[str, Any]]
 
 _PROTOCOL_KEYS = ("protocol", "results_file", "model_boxes")
 
@@ -50,7 +50,7 @@ def split_evaluator(config: EvaluatorConfig, section: str) -> EvaluatorParts:
     """
     protocols, metrics = [], []
     for entry in config if isinstance(config, list | tuple) else [config]:
-        if not isinstance(entry, Mapping):
+        if not isinstance(entry, dict):
             raise UserError(f"{section} has {entry!r}. Give dict(protocol=...), dict(type=...) or a list of them.")
         ours = {key: value for key, value in entry.items() if key in _PROTOCOL_KEYS}
         if "type" in entry:

@@ -3,12 +3,15 @@
 import io
 import logging
 from collections import defaultdict
-from collections.abc import Mapping
 from contextlib import redirect_stdout
 from dataclasses import replace
+from inspect import signature
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
+from openvocab import compat  # noqa: F401  # MMDetection can't be imported without it
+
+# isort: split
 import msgspec
 import numpy as np
 import pyarrow as pa
@@ -39,10 +42,23 @@ _UNSUPPORTED_KEYS = {
 _SAME_BOX_PIXELS = 1e-3
 
 
-def read_mmdet_dataset(config: Mapping[str, Any]) -> list[RegionTextDataset]:
+@runtime_checkable
+class _ListsAnnotations(Protocol):
+    """What MMEngine's `BaseDataset` and its wrappers, which are no subclasses of it, have in common."""
+
+    def full_init(self) -> None: ...
+
+    def get_data_info(self, index: int) -> dict[str, Any]: ...
+
+
+def read_mmdet_dataset(config: dict[str, Any]) -> list[RegionTextDataset]:
     """Build a `DATASETS` config and read its annotations. Gives several datasets if it joins different classes."""
     with redirect_stdout(io.StringIO()):  # pycocotools prints its progress
         dataset = build_part(DATASETS, _checked(config), "dataset")
+        if isinstance(dataset, RegionTextDataset):
+            return [dataset]
+        if not isinstance(dataset, _ListsAnnotations):
+            raise UserError(f"{config['type']} does not list its annotations. Derive it from mmdet's BaseDetDataset.")
         dataset.full_init()
     parts = _parts(dataset)
     first = parts[0].table
@@ -51,14 +67,16 @@ def read_mmdet_dataset(config: Mapping[str, Any]) -> list[RegionTextDataset]:
     return parts
 
 
-def _checked(config: Mapping[str, Any]) -> dict[str, Any]:
+def _checked(config: dict[str, Any]) -> dict[str, Any]:
     """A copy without pipelines, with `OPENVOCAB_DATA` applied. Settings that would do nothing are refused."""
-    if "annotations" in config:
+    is_ours = config.get("type", "RegionTextDataset") == "RegionTextDataset"
+    kind = None if is_ours else require_type(DATASETS, config, "dataset")
+    if kind is None or ("annotations" in config and "annotations" not in signature(kind).parameters):
         raise UserError(
             "`annotations` is for openvocab's own dataset, which has no `type` and goes in no wrapper: a list mixes "
             "several, and `balance` repeats images. If the key comes from a base config, add _delete_=True."
         )
-    name = require_type(DATASETS, config, "dataset").__name__
+    name = kind.__name__
     for key, advice in _UNSUPPORTED_KEYS.items():
         if config.get(key):
             raise UserError(f"{name}'s `{key}` is not supported. {advice}, so remove it.")

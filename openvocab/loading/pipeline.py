@@ -1,10 +1,12 @@
 """Running `train_dataloader.pipeline` on a mosaic, through MMDetection's keys."""
 
-import random
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
+from openvocab import compat  # noqa: F401  # MMDetection can't be imported without it
+
+# isort: split
 import cv2
 import numpy as np
 import torch
@@ -16,6 +18,7 @@ from openvocab.errors import UserError
 from openvocab.inference.letterbox import PAD_VALUE
 from openvocab.loading.masks import MASK_STRIDE, mask_coverage
 from openvocab.loading.regions import Mosaic, Regions
+from openvocab.loading.seeding import held_generators, seeded
 from openvocab.loading.transforms import SECTION, build_transforms
 
 _FIRST_TILE_LABEL = -2  # tiles count down from here, so that they can't be taken for classes
@@ -64,9 +67,10 @@ class Pipeline:
     """
 
     def __init__(
-        self, configs: Sequence[Mapping[str, Any]], tables: Sequence[AnnotationTable], size: int, masks: bool
+        self, configs: Sequence[dict[str, Any]], tables: Sequence[AnnotationTable], size: int, masks: bool
     ) -> None:
         self.transforms, self.size, self.masks = build_transforms(configs), size, masks
+        self._generators = held_generators(self.transforms)
         names = tuple(name for table in tables for name in table.names)
         self._class_count, self._class_names = len(names), names + names
         self._first_class = np.cumsum([0, *(len(table.names) for table in tables[:-1])])
@@ -75,7 +79,7 @@ class Pipeline:
     def __call__(self, mosaic: Mosaic, seed: int) -> Mosaic | None:
         """Transform a mosaic whose masks have a stride of 1. Gives None if a transform does.
 
-        seed: determines all that the transforms draw from Python's, NumPy's, PyTorch's and OpenCV's generators.
+        seed: determines all that the transforms draw; see `seeded`.
         """
         image = self._run(self._labelled_image(mosaic), seed, HorizontalBoxes)
         if image is None:
@@ -97,7 +101,7 @@ class Pipeline:
     def _regions(self, image: _LabelledImage) -> Regions:
         if ((image.labels < -1) | (image.labels >= len(self._class_names))).any():
             raise UserError(f"{SECTION} gave a label that is no class. `gt_bboxes_labels` must index `class_names`.")
-        image = image.take((image.boxes[:, 2:] > image.boxes[:, :2]).all(1))
+        image = image.take(np.all(image.boxes[:, 2:] > image.boxes[:, :2], axis=1))
         has_class = image.labels >= 0
         classes = np.where(has_class, image.labels % self._class_count, 0)
         datasets = self._first_class.searchsorted(classes, side="right") - 1
@@ -133,7 +137,7 @@ class Pipeline:
 
     def _run(self, image: _LabelledImage, seed: int, box_type: type[HorizontalBoxes]) -> _LabelledImage | None:
         results: dict[str, Any] | None = _as_results(image, box_type) | {"class_names": self._class_names}
-        with _seeded(seed):
+        with seeded(seed, self._generators):
             for transform in self.transforms:
                 if results is None:
                     break
@@ -143,24 +147,6 @@ class Pipeline:
                     advice = " With masks use Rotate, ShearX, TranslateX or Resize." if self.masks else ""
                     raise UserError(f"{SECTION}: {type(transform).__name__} can't run: {error}{advice}") from error
         return None if results is None else _fitted(_from_results(results, self.masks), self.size)
-
-
-@contextmanager
-def _seeded(seed: int) -> Iterator[None]:
-    """Seed the global generators, and put their states back afterwards. OpenCV has no way to read its state."""
-    python_state, numpy_state, torch_state = random.getstate(), np.random.get_state(), torch.get_rng_state()
-    # Three of them are Mersenne Twisters, which would give related numbers from one seed.
-    python_seed, numpy_seed, torch_seed, opencv_seed = np.random.SeedSequence(seed).generate_state(4).tolist()
-    random.seed(python_seed)
-    np.random.seed(numpy_seed)
-    torch.default_generator.manual_seed(torch_seed)
-    cv2.setRNGSeed(opencv_seed // 2)
-    try:
-        yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
-        torch.set_rng_state(torch_state)
 
 
 def _as_results(image: _LabelledImage, box_type: type[HorizontalBoxes]) -> dict[str, Any]:

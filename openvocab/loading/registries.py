@@ -1,6 +1,6 @@
 """Finding MMDetection's transforms, datasets and metrics by name, whichever scope the detector has set."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
@@ -31,7 +31,7 @@ def require_type(registry: Registry, config: object, section: str) -> type:
 
     section: where the config stands, for the message.
     """
-    if not isinstance(config, Mapping) or "type" not in config:
+    if not isinstance(config, dict) or "type" not in config:
         raise UserError(f"{section} needs dicts with a `type`, and has {config!r}.")
     if found := find_type(registry, config["type"]):
         return found
@@ -40,7 +40,7 @@ def require_type(registry: Registry, config: object, section: str) -> type:
     raise UserError(f"{section}: {config['type']} is not a registered {registry.name}.{advice}")
 
 
-def build_part(registry: Registry, config: Mapping[str, Any], section: str) -> Any:
+def build_part(registry: Registry, config: dict[str, Any], section: str) -> Any:
     """Build a transform, dataset or metric, and the parts nested in it, with `find_type`'s rule for names."""
     kind = require_type(registry, config, section)
     arguments = {key: _qualified(registry, value) for key, value in config.items() if key not in ("type", "_scope_")}
@@ -48,9 +48,9 @@ def build_part(registry: Registry, config: Mapping[str, Any], section: str) -> A
         return kind(**arguments)
 
 
-def nested_configs(value: object) -> Iterator[Mapping[str, Any]]:
+def nested_configs(value: object) -> Iterator[dict[str, Any]]:
     """Yield every dict with a `type` in a config, outermost first."""
-    if isinstance(value, Mapping):
+    if isinstance(value, dict):
         if "type" in value:
             yield value
         value = list(value.values())
@@ -70,7 +70,7 @@ def _qualified(registry: Registry, value: object) -> object:
     """A copy of a config in which the types that MMDetection's scope would not find are classes."""
     if isinstance(value, list | tuple):
         return type(value)(_qualified(registry, each) for each in value)
-    if not isinstance(value, Mapping):
+    if not isinstance(value, dict):
         return value
     config = {key: _qualified(registry, each) for key, each in value.items() if key != "_scope_"}
     name = config.get("type")

@@ -1,7 +1,7 @@
 """Training samples: mosaics of one or more datasets, each with its own vocabulary."""
 
 from bisect import bisect_right
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -91,7 +91,7 @@ class TrainingSamples:
         synonyms: bool = True,
         min_negative_count: int = 1,
         balance: float = 0.0,
-        pipeline: Sequence[Mapping[str, Any]] | None = None,
+        pipeline: Sequence[dict[str, Any]] | None = None,
     ) -> None:
         self.datasets, self.size, self.augmentation, self.masks = datasets, size, augmentation, masks
         tables = [dataset.table for dataset in datasets]

@@ -1,6 +1,6 @@
 """Building the transforms of a `pipeline`, and refusing those that can't run after the mosaic."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol, runtime_checkable
 
 from mmcv import transforms as mmcv_transforms
@@ -31,7 +31,7 @@ class _MultiImageTransform(Protocol):
     def get_indexes(self, dataset: object) -> object: ...
 
 
-def build_transforms(configs: Sequence[Mapping[str, Any]]) -> list[Transform]:
+def build_transforms(configs: Sequence[dict[str, Any]]) -> list[Transform]:
     """Build a pipeline's transforms, without the loading and packing steps."""
     if not isinstance(configs, list | tuple):
         raise UserError(f"{SECTION} must be a list of transforms, such as [dict(type='RandomFlip', prob=0.5)].")
@@ -42,7 +42,7 @@ def build_transforms(configs: Sequence[Mapping[str, Any]]) -> list[Transform]:
     return [build_part(TRANSFORMS, config, SECTION) for config in steps]
 
 
-def is_built_in_step(config: Mapping[str, Any], section: str) -> bool:
+def is_built_in_step(config: dict[str, Any], section: str) -> bool:
     """Tell whether a step only loads or packs, as the loader does anyway. Asking it for more is a `UserError`."""
     kind = require_type(TRANSFORMS, config, section)
     if kind.__name__ not in _BUILT_IN_STEPS or not kind.__module__.startswith(("mmcv.", "mmdet.", "mmyolo.")):

@@ -116,6 +116,7 @@ def test_a_users_dataset_needs_only_paths_and_instances(tmp_path, coco):
         ({"metainfo": {"classes": ["yak"]}}, "none of the classes"),
         ({"ann_file": "b.json"}, "b.json"),
         ({"data_prefix": {"img": "elsewhere"}}, "data_prefix"),
+        ({"type": "RegionTextDataset"}, "goes in no wrapper"),
     ],
 )
 def test_nothing_in_the_config_is_ignored(coco, changes, message):

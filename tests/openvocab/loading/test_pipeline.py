@@ -29,8 +29,8 @@ CROP = {"type": "mmdet.RandomCrop", "crop_size": (70, 90)}
 class Apply:
     """A user's transform."""
 
-    def __init__(self, function):
-        self.function = function
+    def __init__(self, function, generators=()):
+        self.function, self.generators = function, generators
 
     def __call__(self, results):
         return self.function(results)
@@ -139,8 +139,12 @@ def test_a_sample_depends_only_on_its_key_and_the_generators_are_left_alone(data
     def seed(value):
         random.seed(value), np.random.seed(value), torch.manual_seed(value)
 
-    drawn = []
-    samples = samples_of(dataset, [apply(lambda results: drawn.append(numbers()) or results)])
+    def record(results):
+        drawn.append((*numbers(), *(each.random() for each in held)))
+        return results
+
+    drawn, held = [], [np.random.default_rng(), np.random.RandomState(), random.Random()]
+    samples = samples_of(dataset, [{"type": "RandomChoice", "transforms": [[apply(record) | {"generators": held}]]}])
     for value, key in enumerate([KEYS[0], KEYS[1], KEYS[0]]):
         seed(value)
         expected = numbers()
