@@ -13,7 +13,7 @@ from mmengine.hooks import CheckpointHook, Hook
 from mmengine.logging import MMLogger
 from mmengine.model import convert_sync_batchnorm, is_model_wrapper, revert_sync_batchnorm
 from mmengine.optim import OptimWrapper
-from mmengine.registry import MODEL_WRAPPERS
+from mmengine.registry import HOOKS, MODEL_WRAPPERS
 from mmengine.runner import Runner
 from torch import Tensor, nn
 
@@ -24,6 +24,7 @@ from openvocab.engine.console import ConsoleHook, use_plain_console
 from openvocab.engine.launch import long_wait_group, wait_for_ranks
 from openvocab.engine.loader import build_datasets
 from openvocab.errors import UserError
+from openvocab.loading.registries import require_type
 from openvocab.models.base import OpenVocabularyDetector
 from openvocab.models.building import build_detector, load_state
 from openvocab.models.loading import load_model
@@ -73,7 +74,7 @@ class OpenVocabRunner(Runner):
         if model.get("learned") == "classes":
             self.model_config["learned"] = start.config["learned"] if start else self._training_prompts()
         detector = build_detector(self.model_config)
-        if self._train_loop is not None and not self._checkpoint:
+        if self._train_loop is not None and not (start and _fills_network(start, detector)):
             detector.init_weights()
         if start:
             exceptions = [self._substrings(key) for key in ("load_fresh", "load_dropped") if not self._checkpoint]
@@ -129,6 +130,8 @@ class OpenVocabRunner(Runner):
         )
 
     def register_hook(self, hook: Hook | dict[str, Any], priority: str | int | None = None) -> None:
+        if isinstance(hook, dict):  # MMDetection's names hold under either detector's scope
+            hook = dict(hook) | {"type": require_type(HOOKS, hook, "A hook")}
         super().register_hook(hook, priority)
         for each in self.hooks:
             if isinstance(each, CheckpointHook) and each.max_keep_ckpts == 1:
@@ -197,6 +200,13 @@ class OpenVocabRunner(Runner):
         hook = ConsoleHook()
         self.register_hook(hook)
         return closing(hook)
+
+
+def _fills_network(start: SavedModel, detector: OpenVocabularyDetector) -> bool:
+    """Whether no weight needs initialising, so that no pretrained backbone need be fetched."""
+    state, text = detector.adapt_state(start.state), tuple(detector.prefixes([detector.text_encoder]))
+    wanted = {name: value for name, value in detector.state_dict().items() if not name.startswith(text)}
+    return all(name in state and state[name].shape == value.shape for name, value in wanted.items())
 
 
 def _check_graphs_apply(model: OpenVocabularyDetector) -> None:

@@ -101,7 +101,7 @@ param_scheduler = [
     dict(type="MultiStepLR", milestones=[1], gamma=0.1),
 ]
 custom_hooks = [
-    dict(type="mmdet.CheckInvalidLossHook", interval=1),
+    dict(type="CheckInvalidLossHook", interval=1),
     dict(type="EarlyStoppingHook", monitor="AP", min_delta=2, patience=1),
 ]
 default_hooks = dict(checkpoint=dict(save_best="auto"))
