@@ -45,4 +45,4 @@ quickstart: $(READY)
 	$(BIN)/openvocab predict $(OUT)/model.safetensors $(SHAPES)/novel.png --prompts-file $(SHAPES)/names.txt \
 		--size 384 --out $(OUT)/detections.jsonl --save-dir $(OUT)
 	@cat $(OUT)/metrics.json
-	@echo "The model, its metrics and a picture of its detections are in $(OUT)."
+	@echo "The model, its metrics and an image of its detections are in $(OUT)."

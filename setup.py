@@ -2,8 +2,8 @@ from pathlib import Path
 
 from setuptools import find_packages, setup
 
-OPENVINO = ["openvino", "nncf"]
-DEMO = ["gradio"]
+OPENVINO = ["openvino>=2026.0", "nncf>=3.0"]
+DEMO = ["gradio>=6"]  # `launch` takes the theme
 CHECKS = [
     "pytest",
     "pytest-xdist",
@@ -42,28 +42,33 @@ setup(
         "mmcv-lite==2.0.1",  # MMYOLO asserts mmcv < 2.1
         "mmdet==3.3.0",
         "mmyolo==0.6.0",
-        "open_clip_torch",
-        "transformers",
-        "safetensors",
-        "huggingface_hub",
+        "setuptools>=69",  # MMEngine imports distutils, which only setuptools has since Python 3.12
+        "filelock>=3.13",
+        "ftfy>=6.2",
         "hotcoco>=1.3",
-        "pycocotools",
-        "pyarrow",
-        "msgspec",
-        "filelock",
-        "platformdirs",
-        "supervision>=0.34",
-        "onnx",
-        "onnxruntime",
-        "timm",
-        "tokenizers",
-        "ftfy",
-        "jinja2",
+        "huggingface_hub>=1.3",
+        "jinja2>=3.1",
+        "matplotlib>=3.9",
+        "msgspec>=0.19",
         "numpy>=2",
-        "rich",
-        "scipy",
-        "textblob",
-        "tqdm",
+        "onnx>=1.18",
+        "onnxruntime>=1.22",
+        "open_clip_torch>=3.2",
+        "opencv-python>=4.11",
+        "pillow>=11.3",  # AVIF
+        "platformdirs>=4",
+        "pyarrow>=18",
+        "pycocotools>=2.0.8",
+        "pyyaml>=6.0.1",
+        "rich>=13.7",
+        "safetensors>=0.5",
+        "scipy>=1.13",
+        "supervision>=0.34",  # CompactMask
+        "textblob>=0.19",
+        "timm>=1.0.17",
+        "tokenizers>=0.22.1",
+        "tqdm>=4.66",
+        "transformers>=5",
     ],
     extras_require={
         "openvino": OPENVINO,

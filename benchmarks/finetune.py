@@ -25,8 +25,8 @@ from openvocab.threads import core_count
 
 def ours(data, folder, epochs):
     finetune("configs/yolo_world/quickstart.py", data, work_dir=folder, epochs=epochs, size=320)
-    engine = open_backend(folder / "model.safetensors", precision="fp32")
-    return lambda evaluator: evaluator.detect_all(engine)
+    backend = open_backend(folder / "model.safetensors", precision="fp32")
+    return lambda evaluator: evaluator.detect_all(backend)
 
 
 def peer(data, folder, minutes):

@@ -41,9 +41,9 @@ def evaluation(folder):
         "annotations": [{"image_id": at, "category_id": at, "bbox": [9, 9, 99, 99]} for at in range(IMAGES)],
     }
     write_json(folder / "val.json", content)
-    evaluator, engine = Evaluator(open_dataset(folder / "val.json")), open_backend(model, precision="fp32")
+    evaluator, backend = Evaluator(open_dataset(folder / "val.json")), open_backend(model, precision="fp32")
     calls = {
-        "ours": lambda: evaluator.score([evaluator.detect_all(engine)]),
+        "ours": lambda: evaluator.score([evaluator.detect_all(backend)]),
         "peer": lambda: [peer.predict(file, conf=0.001, verbose=False) for file in files],
     }
     times = median_times(calls, rounds=3, warm_up=1)

@@ -1,6 +1,6 @@
 """Open-vocabulary object detection: find objects from any text prompt."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from openvocab.apis.detector import Detector
@@ -8,7 +8,7 @@ if TYPE_CHECKING:
 __all__ = ["Detector"]
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> "type[Detector]":
     # Imported on first use, so that the command line starts at once.
     if name == "Detector":
         from openvocab.apis.detector import Detector

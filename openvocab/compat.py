@@ -1,7 +1,11 @@
-"""Mends that let the last OpenMMLab releases run on current PyTorch without a compiler. Import this before them."""
+"""Patches that let the last OpenMMLab releases run on current Python and PyTorch without a compiler.
+
+Import this before them.
+"""
 
 import importlib.machinery
 import importlib.util
+import pkgutil
 import sys
 import types
 import warnings
@@ -28,10 +32,20 @@ class _OperatorsWithoutKernels(types.ModuleType):
         if name.startswith("__"):
             raise AttributeError(name)
 
-        def missing(*args: Any, **kwargs: Any) -> None:
+        def missing(*args: object, **kwargs: Any) -> None:
             raise NotImplementedError(f"The operator {name} needs a compiled mmcv, and mmcv-lite is installed.")
 
         return missing
+
+
+def _restore_find_loader() -> None:
+    """MMEngine and MMCV look for `mmcv._ext` with `pkgutil.find_loader`, which Python 3.14 removed."""
+
+    def find_loader(name: str) -> object:
+        spec = importlib.util.find_spec(name)
+        return spec.loader if spec else None
+
+    vars(pkgutil).setdefault("find_loader", find_loader)
 
 
 def _supply_operators() -> None:
@@ -58,10 +72,21 @@ def _find_our_configs() -> None:
     )
 
 
-# These releases use interfaces that PyTorch has deprecated, and users can do nothing about it.
-for _category in (FutureWarning, DeprecationWarning):
-    warnings.filterwarnings("ignore", category=_category, module=r"(mmengine|mmcv|mmdet|mmyolo|torch\.jit)\.")
-warnings.filterwarnings("ignore", "torch.meshgrid: in an upcoming release")
+def _hide_warnings() -> None:
+    """Hide the warnings of our dependencies that users can do nothing about, or need not."""
+    for category in (FutureWarning, DeprecationWarning):
+        warnings.filterwarnings("ignore", category=category, module=r"(mmengine|mmcv|mmdet|mmyolo|torch\.jit)\.")
+    for message in (
+        "torch.meshgrid: in an upcoming release",
+        "Setting (OMP|MKL)_NUM_THREADS environment variable",  # to 1 for each rank, as torchrun does
+        # DDP's false alarm: a channels-last 1x1 kernel has the same memory layout under either set of strides.
+        r"Grad strides do not match bucket view strides(?s:.*)grad.sizes\(\) = \[\d+, \d+, 1, 1\]",
+    ):
+        warnings.filterwarnings("ignore", message)
+
+
+_hide_warnings()
+_restore_find_loader()
 _supply_operators()
 _find_packages_without_pkg_resources()
 _find_our_configs()

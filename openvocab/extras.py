@@ -3,15 +3,15 @@
 import importlib
 import os
 import sys
-from typing import Any
+from types import ModuleType
 
 from openvocab.errors import UserError
 
 _EXTRAS = {"openvino": "openvino", "nncf": "openvino", "gradio": "demo"}
 
 
-def import_quietly(module: str) -> Any:
-    """For this process only: no setting of the user's is changed."""
+def import_quietly(module: str) -> ModuleType:
+    """Import a module with its usage reports off, for this process only. A missing extra is a UserError."""
     for name, value in {"ORT_DISABLE_TELEMETRY": "1", "NNCF_CI": "1", "GRADIO_ANALYTICS_ENABLED": "False"}.items():
         os.environ.setdefault(name, value)
     # OpenVINO reports its own import, unless importing its reporter fails.

@@ -10,6 +10,7 @@ import sys
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from itertools import count
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -31,6 +32,7 @@ def _open_text(path: PathLike) -> Iterator[TextIO]:
 
 
 def read_text(path: PathLike) -> str:
+    """Read a UTF-8 file, with or without a byte order mark."""
     with _open_text(path) as file:
         return file.read()
 
@@ -41,19 +43,24 @@ def read_lines(path: PathLike) -> Iterator[tuple[int, str]]:
         yield from ((number, line.rstrip("\n")) for number, line in enumerate(file, 1) if line.strip())
 
 
+def _first_separator(line: str) -> str:
+    """Find the first separator outside quotes. `csv.Sniffer` would split a TSV's captions at their commas."""
+    found = re.search("[,;\t]", re.sub('"[^"]*"', "", line))
+    return found[0] if found else ","
+
+
 def read_rows(path: PathLike) -> Iterator[tuple[int, list[str]]]:
     """A table's rows that are not blank, with their line numbers. The first line shows the separator.
 
     A row of a TSV file is one line, whatever quotes it has: scraped captions are full of stray ones.
     """
     with _open_text(path) as file:
-        first = next(filter(str.strip, file), "")
-        separators = re.findall("[,;\t]", re.sub('"[^"]*"', "", first))
-        options: dict[str, Any] = {"delimiter": (separators or ",")[0], "skipinitialspace": True}
+        separator = _first_separator(next(filter(str.strip, file), ""))
+        options: dict[str, Any] = {"delimiter": separator, "skipinitialspace": True}
         file.seek(0)
         table = csv.reader(file, **options)
         rows = ((table.line_num, cells) for cells in table)
-        if options["delimiter"] == "\t":
+        if separator == "\t":
             rows = ((number, next(csv.reader([line.rstrip("\n")], **options))) for number, line in enumerate(file, 1))
         try:
             yield from (row for row in rows if "".join(row[1]).strip() not in ("", "sep="))
@@ -61,7 +68,7 @@ def read_rows(path: PathLike) -> Iterator[tuple[int, list[str]]]:
             raise UserError(f"{path} is not a table ({error}). Look for a quote that is never closed.") from error
 
 
-def read_json(path: PathLike, schema: Any = Any) -> Any:
+def read_json(path: PathLike, schema: object = Any) -> Any:
     """A JSON file as `schema`, a type that msgspec knows. Numbers may be written as strings."""
     try:
         return msgspec.json.decode(Path(path).read_bytes().removeprefix(codecs.BOM_UTF8), type=schema, strict=False)
@@ -102,17 +109,23 @@ def atomic_path(path: PathLike) -> Iterator[Path]:
 
 
 def check_not_input(output: PathLike | None, *inputs: PathLike | None) -> None:
-    if (
-        output
-        and Path(output).exists()
-        and any(each and Path(each).exists() and Path(output).samefile(each) for each in inputs)
-    ):
+    """Refuse an output that is the same file as one of the inputs. Any of them may be None."""
+    if not output or not Path(output).exists():
+        return
+    if any(each and Path(each).exists() and Path(output).samefile(each) for each in inputs):
         raise UserError(f"{output} is one of the inputs. Write the results elsewhere.")
 
 
-def write_json(path: PathLike, value: Any) -> None:
+def write_json(path: PathLike, value: object) -> None:
+    """Write indented JSON, whole or not at all."""
     with atomic_path(path) as partial:
         partial.write_text(json.dumps(value, indent=1, ensure_ascii=False) + "\n", encoding="utf-8")
+
+
+def numbered(name: str) -> Iterator[str]:
+    """Give `name`, `name-2`, `name-3` and so on, for finding one that is free."""
+    yield name
+    yield from (f"{name}-{number}" for number in count(2))
 
 
 def cache_path(*parts: str) -> Path:
@@ -120,7 +133,7 @@ def cache_path(*parts: str) -> Path:
     return Path(os.environ.get("OPENVOCAB_CACHE") or platformdirs.user_cache_dir("openvocab"), *parts)
 
 
-def digest(*values: Any) -> str:
+def digest(*values: object) -> str:
     """A short name for JSON-like values."""
     return hashlib.sha256(msgspec.json.encode(values)).hexdigest()[:24]
 

@@ -18,6 +18,12 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class NamedModel:
+    """A model that users can call by name.
+
+    description: its line in `openvocab models`.
+    load: fetches its weights.
+    """
+
     description: str
     load: Callable[[], "SavedModel"]
 
@@ -40,10 +46,12 @@ class Plugin:
 
 @cache
 def plugins() -> list[Plugin]:
+    """Load the plugins of all installed packages."""
     return [entry.load() for entry in entry_points(group="openvocab.plugins")]
 
 
 def named_models() -> dict[str, NamedModel]:
+    """Collect the named models of all plugins."""
     return {name: model for plugin in plugins() for name, model in plugin.named_models.items()}
 
 

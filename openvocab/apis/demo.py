@@ -5,7 +5,9 @@ import html
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+
+import numpy as np
+from PIL import Image
 
 from openvocab.apis.detector import Detector
 from openvocab.apis.opening import export_file, open_torch_backend
@@ -19,6 +21,12 @@ _PROMPTS_SHOWN = 30
 
 
 class Demo:
+    """What the page's controls do.
+
+    model: any MODEL.
+    folder: where exports are kept for download.
+    """
+
     def __init__(self, model: str, folder: Path) -> None:
         self.model, self.folder, self.predictor = model, folder, Detector(model).predictor
         self.default = self.predictor.vocabulary
@@ -27,8 +35,13 @@ class Demo:
         prompts = [each for each in text.replace("\n", ",").split(",") if each.strip()]
         return Vocabulary.of(prompts) if prompts else self.default
 
-    def detect(self, photo: Any, prompts: str, score_thr: float) -> tuple[Any, list[list[Any]]]:
-        """The annotated RGB picture, and a row for each detection."""
+    def detect(
+        self, photo: Image.Image | None, prompts: str, score_thr: float
+    ) -> tuple[np.ndarray | None, list[list[str | float]]]:
+        """Give the annotated RGB image, and a table's row for each detection.
+
+        prompts: with commas or line breaks between them. Without any, the model's own are used.
+        """
         if photo is None:
             return None, []
         image, predictor = as_bgr(photo), self.predictor
@@ -39,6 +52,7 @@ class Demo:
         return draw(image, found, names)[..., ::-1], [[names[at], round(score, 3), *box] for at, score, box in columns]
 
     def export(self, prompts: str) -> str:
+        """Export the model to ONNX with these prompts baked in, and give the file's path."""
         from openvocab.export.writing import export
 
         path = Path(tempfile.mkdtemp(dir=self.folder), "model.onnx")
@@ -46,11 +60,16 @@ class Demo:
 
 
 def serve(model: str, port: int | None) -> None:
+    """Serve the page until the process is interrupted.
+
+    model: any MODEL.
+    port: on the loopback address; by default the first free one from 7860.
+    """
     gradio = import_quietly("gradio")
 
-    def explaining(action: Callable[..., Any]) -> Callable[..., Any]:
+    def explaining(action: Callable[..., object]) -> Callable[..., object]:
         @functools.wraps(action)
-        def run(*inputs: Any) -> Any:
+        def run(*inputs: object) -> object:
             try:
                 return action(*inputs)
             except UserError as error:

@@ -3,16 +3,17 @@
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, overload
+from typing import TYPE_CHECKING, overload
 
 import numpy as np
+from numpy.typing import ArrayLike
 from PIL import Image
 
 from openvocab.apis.opening import open_backend
 from openvocab.errors import UserError
 from openvocab.files import PathLike, class_list
 from openvocab.inference.predictor import Predictor
-from openvocab.inference.saved_prompts import read_saved_prompts, write_saved_prompts
+from openvocab.inference.saved_prompts import LearnedParts, read_saved_prompts, write_saved_prompts
 from openvocab.media.drawing import as_detections
 from openvocab.media.images import as_bgr
 from openvocab.text.phrases import noun_phrases
@@ -27,7 +28,7 @@ ImageInput = PathLike | Image.Image | np.ndarray
 
 
 class Detector:
-    """Finds what prompts name in pictures: paths, PIL images, or BGR arrays as OpenCV gives them.
+    """Finds what prompts name in images: paths, PIL images, or BGR arrays as OpenCV gives them.
 
     model: a name from `openvocab models`, a model file, a checkpoint or an export.
     prompts: one, a list, or a list of synonym lists. Or give `prompts_file`, or a `caption` to take noun phrases from.
@@ -54,10 +55,11 @@ class Detector:
     ) -> None:
         self.model, self.device = model, device
         vocabulary, learned = choose_vocabulary(prompts, prompts_file, caption)
-        opened = open_backend(model, device, precision, engine, convert, cuda_graphs)
-        self.predictor = Predictor(opened, score_thr, max_detections, size, square)
-        self.predictor.learned |= learned.for_model(opened.info) if learned else {}
-        self.predictor.set_vocabulary(vocabulary or default_vocabulary(opened.info.classes, opened.info.prompts))
+        backend = open_backend(model, device, precision, engine, convert, cuda_graphs)
+        self.predictor = Predictor(backend, score_thr, max_detections, size, square)
+        if learned:
+            self.predictor.learned |= learned.for_model(backend.info)
+        self.predictor.set_vocabulary(vocabulary or default_vocabulary(backend.info.classes, backend.info.prompts))
 
     @property
     def names(self) -> list[str]:
@@ -65,41 +67,43 @@ class Detector:
         return self.predictor.vocabulary.names
 
     def set_prompts(self, prompts: Prompts) -> None:
+        """Change what is looked for, to one prompt, a list, or a list of synonym lists."""
         self.predictor.set_vocabulary(Vocabulary.of(prompts))
 
     @overload
-    def __call__(self, pictures: ImageInput) -> "Detections": ...
+    def __call__(self, images: ImageInput) -> "Detections": ...
 
     @overload
-    def __call__(self, pictures: list[ImageInput] | tuple[ImageInput, ...]) -> list["Detections"]: ...
+    def __call__(self, images: list[ImageInput] | tuple[ImageInput, ...]) -> list["Detections"]: ...
 
-    def __call__(self, pictures: Any) -> Any:
-        """Detections, best first and in the pixels of the upright picture; a list of them for a list."""
-        if not isinstance(pictures, str | os.PathLike | Image.Image | np.ndarray):
-            return list(self.stream(pictures))
-        (found,) = self.predictor.detect([self.predictor.prepare(as_bgr(pictures))])
+    def __call__(self, images: ImageInput | Iterable[ImageInput]) -> "Detections | list[Detections]":
+        """Detections, best first and in the pixels of the upright image; a list of them for a list."""
+        if not isinstance(images, str | os.PathLike | Image.Image | np.ndarray):
+            return list(self.stream(images))
+        (found,) = self.predictor.detect([self.predictor.prepare(as_bgr(images))])
         return as_detections(found, self.names)
 
-    def stream(self, pictures: Iterable[ImageInput]) -> Iterator["Detections"]:
-        """The same for any number of pictures, which are decoded and scaled while the network runs."""
-        if not isinstance(pictures, Iterable):
-            raise UserError(f"Expected a path, a PIL image, an array or a list of them, and got {pictures!r}.")
+    def stream(self, images: Iterable[ImageInput]) -> Iterator["Detections"]:
+        """Detect in any number of images, which are decoded and scaled while the network runs."""
+        if not isinstance(images, Iterable):
+            raise UserError(f"Expected a path, a PIL image, an array or a list of them, and got {images!r}.")
         # A producer of frames may reuse its array.
-        owned = (each.copy() if isinstance(each, np.ndarray | Image.Image) else each for each in pictures)
-        inputs = map_ahead(lambda picture: self.predictor.prepare(as_bgr(picture)), owned)
+        owned = (each.copy() if isinstance(each, np.ndarray | Image.Image) else each for each in images)
+        inputs = map_ahead(lambda image: self.predictor.prepare(as_bgr(image)), owned)
         return (as_detections(found, self.names) for found in self.predictor.detect(inputs))
 
-    def learn_prompt(self, name: str, examples: Iterable[tuple[ImageInput, Any]]) -> None:
+    def learn_prompt(self, name: str, examples: Iterable[tuple[ImageInput, ArrayLike]]) -> None:
         """Make the prompt `name` mean what some boxes show, and add it to the prompts.
 
-        examples: pairs of a picture and the xyxy boxes of all such things in it.
+        examples: pairs of an image and the xyxy boxes of all such things in it.
         """
         from openvocab.apis.finetuning.examples import learn_from_examples
 
         name, predictor = Vocabulary.of(name).prompts[0], self.predictor
-        pairs = [(as_bgr(picture), np.asarray(boxes, float)) for picture, boxes in examples]
+        pairs = [(as_bgr(image), np.asarray(boxes, float)) for image, boxes in examples]
         predictor.learned[name] = learn_from_examples(self.model, name, pairs, predictor.size, self.device)
-        current, added = predictor.vocabulary, [name] * (name not in predictor.vocabulary.prompts)
+        current = predictor.vocabulary
+        added = [] if name in current.prompts else [name]
         predictor.set_vocabulary(Vocabulary.of([*current.synonyms, *added], [*current.names, *added]))
 
     def save_prompts(self, path: PathLike) -> None:
@@ -110,7 +114,7 @@ class Detector:
 
 def choose_vocabulary(
     prompts: Prompts | None, prompts_file: PathLike | None, caption: str | None = None
-) -> tuple[Vocabulary | None, Any]:
+) -> tuple[Vocabulary | None, LearnedParts | None]:
     """The vocabulary that was asked for, if any, and the learned parts that its file holds, if any."""
     if sum(each is not None for each in (prompts, prompts_file, caption)) > 1:
         raise UserError("Give only one of prompts, a prompts file and a caption.")
@@ -127,6 +131,7 @@ def choose_vocabulary(
 
 
 def default_vocabulary(classes: list[str], prompts: list[list[str]]) -> Vocabulary:
+    """Give a model's own classes with their prompts, or LVIS's if it has none."""
     if classes:
         return Vocabulary.of(prompts, classes)
     return Vocabulary.of([prompts_of_synonyms([name])[0] for name in class_list("lvis_v1")])

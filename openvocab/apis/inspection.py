@@ -1,14 +1,16 @@
-"""A dataset's counts and problems, and pictures of its training samples."""
+"""`openvocab inspect`: a dataset's counts and problems, and drawings of its training samples."""
 
 from collections import Counter
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from tqdm import tqdm
 
 from openvocab.data.dataset import RegionTextDataset
+from openvocab.data.discovery import find_splits
 from openvocab.errors import UserError, some_of
+from openvocab.files import check_not_input, write_json
 from openvocab.loading.order import SampleKey
 from openvocab.loading.regions import usable_regions
 from openvocab.loading.samples import Augmentation, TrainingSamples
@@ -21,8 +23,42 @@ _LISTED_IMAGES = 100
 _SAMPLES = 8
 
 
+class Inspection(NamedTuple):
+    """What `inspect` found: the result of `count` for each split, and a sentence for each problem."""
+
+    splits: dict[str, dict[str, Any]]
+    problems: list[str]
+
+
+def inspect(
+    data: Path, images: Path | None = None, out: Path | None = None, save_dir: Path | None = None
+) -> Inspection:
+    """Count and check every split of a dataset.
+
+    data: an annotation file, a `data.yaml` or a dataset's folder.
+    images: the images' folder, if it is not in a usual place.
+    out: where to write the result as JSON.
+    save_dir: where to draw some training samples.
+    """
+    splits, problems = {}, []
+    for split in find_splits(data):
+        check_not_input(out, *split.inputs)
+        dataset = RegionTextDataset.of(split, images and images.absolute())
+        splits[split.name] = count(dataset)
+        problems += find_problems(dataset)
+        if save_dir:
+            try:
+                draw_samples(dataset, save_dir, split.name)
+            except UserError as error:
+                problems.append(str(error))
+    inspection = Inspection(splits, list(dict.fromkeys(problems)))
+    if out:
+        write_json(out, inspection._asdict())
+    return inspection
+
+
 def count(dataset: RegionTextDataset) -> dict[str, Any]:
-    """Faulty records are in `boxes`, and in no class."""
+    """Count the images, the boxes, and each class's boxes. Faulty records are in `boxes`, and in no class."""
     table, classes = dataset.table, Counter[str]()
     for name, boxes in zip(table.names, np.bincount(table.labels, minlength=len(table.names)).tolist(), strict=True):
         classes[name] += boxes
@@ -31,6 +67,7 @@ def count(dataset: RegionTextDataset) -> dict[str, Any]:
 
 
 def find_problems(dataset: RegionTextDataset) -> list[str]:
+    """Describe the faulty records, the unusable boxes and the unreadable images, in a sentence each."""
     table, faults = dataset.table, dataset.table.faults
     problems = list(faults.messages)
     if faults.count > len(problems):
@@ -61,7 +98,7 @@ def find_problems(dataset: RegionTextDataset) -> list[str]:
 
 
 def draw_samples(dataset: RegionTextDataset, folder: Path, stem: str) -> None:
-    """Single images, and then mosaics, as training sees them."""
+    """Draw single images, and then mosaics, as training sees them. Their files' names start with `stem`."""
     samples = TrainingSamples([dataset], 640, Augmentation(mosaic_off_epochs=1))
     prompts = samples.vocabulary.prompts
     for position in range(_SAMPLES):

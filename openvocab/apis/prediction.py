@@ -1,4 +1,4 @@
-"""A prediction job: reading, the network, and drawing and writing, each on its own thread."""
+"""`openvocab predict`: reading, the network, and drawing and writing, each on its own thread."""
 
 import logging
 import sys
@@ -6,19 +6,21 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
 from tqdm import tqdm
 
-from openvocab.apis.outputs import AnnotatedMediaWriter, record
-from openvocab.files import atomic_path
+from openvocab.apis.detector import Detector
+from openvocab.errors import UserError
+from openvocab.files import atomic_path, check_not_input
 from openvocab.inference.predictor import LetterboxedImage, Predictor
+from openvocab.media.annotated import AnnotatedMediaWriter
 from openvocab.media.detections import ImageDetections
 from openvocab.media.drawing import draw, draw_class_map
 from openvocab.media.images import UnreadableImage, write_image
-from openvocab.media.sources import Source
+from openvocab.media.sources import Source, find_sources
 from openvocab.threads import iterate_ahead, map_ahead
 
 logger = logging.getLogger(__name__)
@@ -31,34 +33,67 @@ class _Frame(NamedTuple):
     prepared: LetterboxedImage
 
 
+class _Result(NamedTuple):
+    frame: _Frame
+    found: ImageDetections
+    class_map: np.ndarray | None = None
+
+
+def predict_sources(
+    model: str,
+    sources: Sequence[str],
+    out: Path | None = None,
+    save_dir: Path | None = None,
+    maps: bool = False,
+    **options: Any,
+) -> int:
+    """Open a model, find the sources and `predict` on them. Gives the number of sources that were skipped.
+
+    sources: images, videos, folders, patterns or cameras' numbers.
+    out, save_dir, maps: as for `predict`.
+    options: the keywords of `Detector`.
+    """
+    if maps and not save_dir:
+        raise UserError("--maps needs a --save-dir to write into.")
+    found = find_sources(sources, save_dir)
+    check_not_input(out, model, options.get("prompts_file"), *(source.name for source in found))
+    detector = Detector(model, **options, convert=len(found) > 1 or found[0].is_video)
+    return predict(detector.predictor, found, out, save_dir, maps)
+
+
 def predict(
     predictor: Predictor, sources: Sequence[Source], out: Path | None, save_dir: Path | None, maps: bool = False
 ) -> int:
-    """Gives the number of sources that were skipped. Without `out`, the lines go to standard output.
+    """Detect in every frame, and write a line of JSON for each. Gives the number of sources that were skipped.
 
-    maps: whether each image's class map is saved beside its boxes.
+    out: the file for the lines; standard output by default.
+    save_dir: where to write annotated images and videos.
+    maps: whether each image's class map is saved there too.
     """
     faults: list[UnreadableImage] = []
     names = predictor.vocabulary.names
     with ExitStack() as stack:
         lines = stack.enter_context(stack.enter_context(atomic_path(out)).open("wb")) if out else sys.stdout.buffer
-        pictures = stack.enter_context(AnnotatedMediaWriter(save_dir, sources)) if save_dir else None
+        annotated = stack.enter_context(AnnotatedMediaWriter(save_dir, sources)) if save_dir else None
         progress = stack.enter_context(tqdm(total=len(sources), unit=" frames", delay=2, disable=None))
 
-        def write(result: tuple[_Frame, ImageDetections]) -> None:
-            (source, number, image, prepared), found = result
-            class_map = predictor.class_map(prepared) if maps and not source.is_video else None
+        def write(result: _Result) -> None:
+            (source, number, image, _), found, class_map = result
             lines.write(msgspec.json.encode(record(source, number, image, found, names)) + b"\n")
             lines.flush()
-            if pictures:
-                pictures.add(source, draw(image, found, names))
-            if pictures and class_map is not None:
-                write_image(pictures.free_path(source, ".map"), draw_class_map(image, class_map, names))
-            progress.total += source.length - 1 if number == 0 else 0
+            if annotated:
+                annotated.add(source, draw(image, found, names))
+            if annotated and class_map is not None:
+                write_image(annotated.free_path(source, ".map"), draw_class_map(image, class_map, names))
+            if number == 0:  # only now is a video's length known
+                progress.total += source.length - 1
             progress.update()
 
+        frames = iterate_ahead(_read(predictor, sources, faults))
+        results = _detect_with_maps(predictor, frames) if maps else _detect(predictor, frames)
         try:
-            deque(map_ahead(write, _detect(predictor, iterate_ahead(_read(predictor, sources, faults)))), maxlen=0)
+            for _ in map_ahead(write, results):
+                pass
         except KeyboardInterrupt:
             if not any(source.camera for source in sources):  # for a camera, it is the usual end
                 raise
@@ -67,6 +102,26 @@ def predict(
     for fault in faults:
         logger.warning("Skipped: %s", fault)
     return len(faults)
+
+
+def record(
+    source: Source, frame: int, image: np.ndarray, found: ImageDetections, names: Sequence[str]
+) -> dict[str, Any]:
+    """Give the content of a frame's line of JSON.
+
+    frame: its number in the source.
+    names: what the detections' labels index.
+    """
+    columns = zip(found.labels.tolist(), found.scores.tolist(), found.boxes.tolist(), strict=True)
+    detections = [
+        {"label": label, "prompt": names[label], "score": round(score, 5), "box": [round(side, 2) for side in box]}
+        for label, score, box in columns
+    ]
+    if found.masks is not None:
+        for detection, mask in zip(detections, found.masks.to_coco_rle(), strict=True):
+            detection["mask"] = mask
+    height, width = image.shape[:2]
+    return {"source": source.name, "frame": frame, "width": width, "height": height, "detections": detections}
 
 
 def _read(predictor: Predictor, sources: Sequence[Source], faults: list[UnreadableImage]) -> Iterator[_Frame]:
@@ -78,7 +133,7 @@ def _read(predictor: Predictor, sources: Sequence[Source], faults: list[Unreadab
             faults.append(error)
 
 
-def _detect(predictor: Predictor, frames: Iterator[_Frame]) -> Iterator[tuple[_Frame, ImageDetections]]:
+def _detect(predictor: Predictor, frames: Iterator[_Frame]) -> Iterator[_Result]:
     waiting: deque[_Frame] = deque()
 
     def inputs() -> Iterator[LetterboxedImage]:
@@ -87,4 +142,12 @@ def _detect(predictor: Predictor, frames: Iterator[_Frame]) -> Iterator[tuple[_F
             yield frame.prepared
 
     for found in predictor.detect(inputs()):
-        yield waiting.popleft(), found
+        yield _Result(waiting.popleft(), found)
+
+
+def _detect_with_maps(predictor: Predictor, frames: Iterator[_Frame]) -> Iterator[_Result]:
+    for frame in frames:
+        if frame.source.is_video:
+            yield from _detect(predictor, iter([frame]))
+        else:
+            yield _Result(frame, *predictor.detect_with_class_map(frame.prepared))

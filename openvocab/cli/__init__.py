@@ -16,6 +16,7 @@ _HEADLESS_OPENCV = (
 
 
 def build_parser() -> argparse.ArgumentParser:
+    """Build the parser of all commands. It sets `run` to the chosen command's function."""
     parser = argparse.ArgumentParser("openvocab", description="Find objects in images from any text prompt.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for module in (prediction, datasets, training, models):
@@ -24,7 +25,7 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Gives the exit status: 2 for a user's mistake, and 1 if some inputs were skipped."""
+    """Run a command. Gives the exit status: 2 for a user's mistake, and 1 if some inputs were skipped."""
     options = vars(build_parser().parse_args(arguments))
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     logger = logging.getLogger("openvocab")

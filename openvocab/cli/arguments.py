@@ -1,21 +1,24 @@
 """Arguments that several commands share."""
 
-from argparse import ArgumentParser
+from argparse import ArgumentParser, _MutuallyExclusiveGroup, _SubParsersAction
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TypeAlias
+
+Commands: TypeAlias = "_SubParsersAction[ArgumentParser]"
 
 MODEL_HELP = "a name from `openvocab models`, a model file, a checkpoint, or an export"
 
 
-def command(commands: Any, run: Callable[..., int | None], name: str | None = None) -> ArgumentParser:
-    """A command that is described by the docstring of `run`, and calls it with the options as keywords."""
+def command(commands: Commands, run: Callable[..., int | None], name: str | None = None) -> ArgumentParser:
+    """Add a command that calls `run` with its options as keywords. The docstring of `run` is its help."""
     parser = commands.add_parser(name or run.__name__, help=run.__doc__, description=run.__doc__)
     parser.set_defaults(run=run)
     return parser
 
 
 def add_data(parser: ArgumentParser, images: bool = True) -> None:
+    """Add DATA, and with `images` also --images."""
     parser.add_argument(
         "data", metavar="DATA", type=Path, help="an annotation file, a data.yaml, or a dataset's folder"
     )
@@ -24,16 +27,19 @@ def add_data(parser: ArgumentParser, images: bool = True) -> None:
 
 
 def add_size(parser: ArgumentParser) -> None:
+    """Add --size."""
     parser.add_argument("--size", metavar="N", type=int, help="the input's long side (default: the model's)")
 
 
 def add_hardware(parser: ArgumentParser, precision: str) -> None:
+    """Add --device, --engine and --precision, whose default is `precision`."""
     parser.add_argument("--device", metavar="D", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
     parser.add_argument("--precision", choices=["auto", "fp32", "fp16", "bf16"], default=precision)
     parser.add_argument("--engine", choices=["auto", "torch", "onnx", "openvino"], default="auto")
 
 
-def add_prompts(parser: ArgumentParser) -> Any:
+def add_prompts(parser: ArgumentParser) -> _MutuallyExclusiveGroup:
+    """Add --prompts and --prompts-file. Gives their group, of which only one may be used."""
     group = parser.add_mutually_exclusive_group()
     group.add_argument("--prompts", metavar="P", nargs="*", help="what to find")
     group.add_argument("--prompts-file", metavar="F", type=Path, help="a text file with a class on each line, or JSON")

@@ -1,13 +1,14 @@
-"""Commands that list and export models."""
+"""Commands that list, describe and export models."""
 
 from pathlib import Path
 from typing import Any
 
-from openvocab.cli.arguments import MODEL_HELP, add_prompts, add_size, command
+from openvocab.cli.arguments import MODEL_HELP, Commands, add_prompts, add_size, command
 from openvocab.errors import UserError
 
 
-def add_commands(commands: Any) -> None:
+def add_commands(commands: Commands) -> None:
+    """Add `export`, `info` and `models`."""
     parser = command(commands, export)
     parser.add_argument("model", metavar="MODEL", help=MODEL_HELP.replace(", or an export", ""))
     parser.add_argument("--out", metavar="PATH", type=Path, required=True, help="F.onnx, or F.xml or a folder")
@@ -18,42 +19,42 @@ def add_commands(commands: Any) -> None:
     parser.add_argument("--images", metavar="DIR", type=Path, help="the folder of that dataset's images")
     add_size(parser)
 
+    parser = command(commands, info)
+    parser.add_argument("subject", metavar="CONFIG|MODEL", help=f"a config, {MODEL_HELP}")
+    parser.add_argument("--cfg-options", metavar="K=V", nargs="+", action="extend", help="changes to the config")
+    parser.add_argument("--out", metavar="F.json", type=Path, help="write all of it here too")
+
     command(commands, models)
 
 
-def export(
-    model: str,
-    out: Path,
-    prompts: list[str] | None,
-    prompts_file: Path | None,
-    format: str | None,
-    int8: Path | None,
-    images: Path | None,
-    **options: Any,
-) -> None:
+def export(**options: Any) -> None:
     """Write a model as ONNX or OpenVINO. Prompts are baked in; without any, they can change at run time."""
-    from openvocab.apis.detector import choose_vocabulary
-    from openvocab.apis.opening import open_torch_backend
-    from openvocab.extras import import_quietly
+    from openvocab.apis.exporting import export_model
 
-    vocabulary, learned = choose_vocabulary(prompts, prompts_file)
-    if format == "openvino" or (format is None and out.suffix == ".xml"):
-        import_quietly("openvino")
-        out = out if out.suffix in (".xml", ".onnx") else out / "model.xml"
-    if out.suffix != {"onnx": ".onnx", "openvino": ".xml", None: ".xml" if out.suffix == ".xml" else ".onnx"}[format]:
-        raise UserError(f"--out is {out}. Give F.onnx for ONNX, and F.xml or a folder for --format openvino.")
-    if int8:
-        from openvocab.apis.quantisation import Quantiser
-
-        quantiser = Quantiser(int8, images)
-    backend = open_torch_backend(model, "cpu")
-    backend.info.learned |= learned.for_model(backend.info) if learned else {}
-    from openvocab.export.writing import export as write
-
-    files = (
-        quantiser.export(backend, out, vocabulary, **options) if int8 else write(backend, out, vocabulary, **options)
-    )
+    files, accuracy = export_model(**options)
+    if accuracy:
+        source, images, before, after = accuracy
+        print(f"AP on {images} images of {source}: {before:.4f} before, {after:.4f} after INT8")
     print(*files, sep="\n")
+
+
+def info(**options: Any) -> None:
+    """Show a config as it is resolved, the files that it lacks, and its model's size and speed."""
+    from openvocab.apis.info.job import summarise
+
+    summary = summarise(**options)
+    costs = summary.costs
+    print(summary.config_text)
+    if costs.parameters is not None:
+        print(f"Parameters: {costs.parameters / 1e6:.1f} M, without the text encoder or a frozen CLIP image tower")
+    if costs.gflops is not None:
+        print(f"GFLOPs:     {costs.gflops:.1f}, with a multiply-add counted as two")
+    if costs.images_per_second is not None:
+        print(f"Images/s:   {costs.images_per_second:.3g}, one at a time and with NMS")
+    print(costs.conditions)
+    if summary.missing:
+        listed = "".join(f"\n  {path}" for path in summary.missing)
+        raise UserError(f"These files are missing. Fetch or make them; OPENVOCAB_DATA moves a config's data/.{listed}")
 
 
 def models() -> None:

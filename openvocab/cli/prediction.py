@@ -1,13 +1,13 @@
-"""Commands that run a model on a user's pictures."""
+"""Commands that run a model on a user's images."""
 
 from pathlib import Path
 from typing import Any
 
-from openvocab.cli.arguments import MODEL_HELP, add_hardware, add_prompts, add_size, command
-from openvocab.errors import UserError
+from openvocab.cli.arguments import MODEL_HELP, Commands, add_hardware, add_prompts, add_size, command
 
 
-def add_commands(commands: Any) -> None:
+def add_commands(commands: Commands) -> None:
+    """Add `predict`, `label` and `demo`."""
     parser = command(commands, predict)
     parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
     parser.add_argument("sources", metavar="SOURCE", nargs="+", help="image, video, folder, pattern or camera number")
@@ -36,19 +36,12 @@ def add_commands(commands: Any) -> None:
     parser.add_argument("--port", type=int, help="default: the first free one from 7860")
 
 
-def predict(sources: list[str], out: Path | None, save_dir: Path | None, maps: bool, **options: Any) -> int:
+def predict(**options: Any) -> int:
     """Find objects in images and videos."""
     from openvocab.apis import prediction
-    from openvocab.apis.detector import Detector
-    from openvocab.files import check_not_input
-    from openvocab.media.sources import find_sources
 
-    if maps and not save_dir:
-        raise UserError("--maps needs a --save-dir to write into.")
-    found = find_sources(sources, save_dir)
-    check_not_input(out, options["model"], options["prompts_file"], *(source.name for source in found))
-    detector = Detector(**options, convert=len(found) > 1 or found[0].is_video)
-    return min(1, prediction.predict(detector.predictor, found, out, save_dir, maps))
+    skipped = prediction.predict_sources(**options)
+    return 1 if skipped else 0
 
 
 def label(**options: Any) -> None:

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 
 def add_commands(commands: Commands) -> None:
+    """Add `train`, `test` and `finetune`."""
     parser = _config_command(commands, train)
     parser.add_argument("--resume", metavar="CKPT", nargs="?", const=True, help="default: the latest, if there is one")
     parser.add_argument("--amp", action="store_true", help="mixed precision, even if the config asks for fp32")

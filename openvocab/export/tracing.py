@@ -3,7 +3,6 @@
 import io
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import onnx
 import torch
@@ -15,22 +14,25 @@ from openvocab.models.base import FoldedDetector
 from openvocab.text.encoders import TextEncoder
 
 _OPSET = 17
-_GROUPS_A_ROW = 64
+_GROUPS_PER_ROW = 64
+
+_Outputs = Tensor | Sequence[Tensor]
+_Axes = dict[str, dict[int, str]]  # for each input and output, the names of its axes of any length
 
 
 class _Call(nn.Module):
     """A function as a module that owns the weights that it uses."""
 
-    def __init__(self, function: Callable[..., Any], owner: nn.Module) -> None:
+    def __init__(self, function: Callable[..., _Outputs], owner: nn.Module) -> None:
         super().__init__()
         self.function, self.owner = function, owner
 
-    def forward(self, *inputs: Tensor) -> Any:
+    def forward(self, *inputs: Tensor) -> _Outputs:
         return self.function(*inputs)
 
 
 def _trace(
-    function: Callable[..., Any], owner: nn.Module, inputs: dict[str, Tensor], outputs: Sequence[str], axes: Any
+    function: Callable[..., _Outputs], owner: nn.Module, inputs: dict[str, Tensor], outputs: Sequence[str], axes: _Axes
 ) -> onnx.ModelProto:
     file = io.BytesIO()
     with torch.no_grad(), warnings.catch_warnings(action="ignore"):
@@ -49,7 +51,7 @@ def _trace(
 
 
 @torch.no_grad()
-def _prompt_axes(network: FoldedDetector, width: int) -> dict[str, dict[int, str]]:
+def _prompt_axes(network: FoldedDetector, width: int) -> _Axes:
     """The axis of each vocabulary tensor that grows with the prompts."""
     few, more = (network.fold(torch.ones(count, width)) for count in (2, 3))
     return {
@@ -59,6 +61,7 @@ def _prompt_axes(network: FoldedDetector, width: int) -> dict[str, dict[int, str
 
 
 def trace_fold(network: FoldedDetector, width: int) -> onnx.ModelProto:
+    """Trace the graph from (P, width) embeddings to the folded vocabulary."""
     axes = _prompt_axes(network, width)
 
     def fold(embeddings: Tensor) -> list[Tensor]:
@@ -70,6 +73,7 @@ def trace_fold(network: FoldedDetector, width: int) -> onnx.ModelProto:
 
 
 def trace_text(encoder: TextEncoder) -> onnx.ModelProto:
+    """Trace the graph from (templates, P, length) tokens to (P, D) text embeddings."""
     tower = encoder.loaded_tower().eval()
     tokens = torch.from_numpy(tower.tokenizer(["a dog", "a small red bus"], encoder.templates))
     axes = {"tokens": {1: "prompts", 2: "length"}, "text": {0: "prompts"}}
@@ -86,7 +90,15 @@ def trace_detector(
     any_shape: bool = False,
     nms: Callable[[Candidates], Candidates] | None = None,
 ) -> onnx.ModelProto:
-    """baked: whether the vocabulary of `embeddings` is a constant, or only an example of further inputs."""
+    """Trace the graph from pixels and a score threshold to candidates.
+
+    embeddings: (P, width) of some prompts.
+    size: the side of the square input.
+    masks: whether the coefficients and the prototypes are outputs too.
+    baked: whether the vocabulary of `embeddings` is a constant, or only an example of further inputs.
+    any_shape: whether the input's height and width may vary.
+    nms: applied to the candidates, inside the graph.
+    """
     vocabulary = network.fold(embeddings)
     inputs = {"pixels": torch.zeros(1, size, size, 3, dtype=torch.uint8), "score_thr": torch.tensor(0.5)}
     axes = {"pixels": {0: "batch", 1: "height", 2: "width"} if any_shape else {0: "batch"}}
@@ -98,7 +110,7 @@ def trace_detector(
     if masks:
         axes["prototypes"] = {0: "batch", 2: "rows", 3: "columns"}
 
-    def detect(pixels: Tensor, score_thr: Tensor, *parts: Tensor) -> Any:
+    def detect(pixels: Tensor, score_thr: Tensor, *parts: Tensor) -> _Outputs:
         candidates = network(pixels, vocabulary | dict(zip(vocabulary, parts, strict=False)), score_thr)
         return (nms(candidates) if nms else candidates)[: len(outputs)]
 
@@ -106,9 +118,14 @@ def trace_detector(
 
 
 def suppress_in_graph(candidates: Candidates, classes: Tensor | None, iou: float, size: int) -> Candidates:
-    """NMS for each image and class, in one call. classes: each prompt's, if the vocabulary is baked in."""
+    """Run NMS for each image and class, in one call that can be traced.
+
+    classes: (P,) each prompt's class, if the vocabulary is baked in.
+    iou: a box that overlaps a better one of its class by more is dropped.
+    size: the side of the square input.
+    """
     labels = candidates.labels if classes is None else classes[candidates.labels]
     groups = candidates.images * (torch.cat([labels, torch.zeros(1, dtype=torch.long)]).max() + 1) + labels
     # Each group is moved to its own square of a grid; in one row, float32 would round the far boxes.
-    shifts = torch.stack([groups % _GROUPS_A_ROW, groups // _GROUPS_A_ROW], 1).repeat(1, 2).float() * (3 * size)
+    shifts = torch.stack([groups % _GROUPS_PER_ROW, groups // _GROUPS_PER_ROW], 1).repeat(1, 2).float() * (3 * size)
     return candidates.take(torchvision.ops.nms(candidates.boxes + shifts, candidates.scores, iou))

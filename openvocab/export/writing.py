@@ -5,7 +5,7 @@ import uuid
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 import onnx
@@ -22,6 +22,9 @@ from openvocab.inference.runtimes import METADATA_KEY
 from openvocab.models.torch_backend import TorchBackend
 from openvocab.text.vocabulary import Vocabulary
 
+if TYPE_CHECKING:
+    import openvino
+
 
 def export(
     backend: TorchBackend,
@@ -32,9 +35,13 @@ def export(
     standalone: bool = True,
     quantise: Callable[[onnx.ModelProto], onnx.ModelProto] | None = None,
 ) -> list[Path]:
-    """Gives the files written. backend: in fp32 on the CPU. path: ends in .onnx, or in .xml for OpenVINO.
+    """Trace a model and write its graphs. Gives the files written, the main one last.
 
+    backend: in fp32 on the CPU.
+    path: ends in .onnx, or in .xml for OpenVINO.
     vocabulary: is baked in. Without one, the vocabulary is an input, and the graphs that make it are written too.
+    size: the side of the square input; the model's own by default.
+    nms: whether the graph does the NMS.
     standalone: False leaves out the text encoder and takes any image shape, for the cache of converted graphs.
     quantise: applied to the detector's graph.
     """
@@ -62,14 +69,14 @@ def export(
     return [file for target in reversed(graphs) for file in _save(graphs[target], target)]  # the main file last
 
 
-def _finished(graph: onnx.ModelProto, metadata: dict[str, Any], path: Path) -> Any:
+def _finished(graph: onnx.ModelProto, metadata: dict[str, Any], path: Path) -> "onnx.ModelProto | openvino.Model":
     onnx.helper.set_model_props(graph, {METADATA_KEY: msgspec.json.encode(metadata).decode()})
     if path.suffix == ".onnx":
         return graph
     return import_quietly("openvino").Core().read_model(io.BytesIO(graph.SerializeToString()))
 
 
-def _save(graph: Any, path: Path) -> list[Path]:
+def _save(graph: "onnx.ModelProto | openvino.Model", path: Path) -> list[Path]:
     if path.suffix == ".onnx":
         with atomic_path(path) as partial_path:
             onnx.save(graph, partial_path)

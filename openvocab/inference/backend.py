@@ -1,7 +1,7 @@
 """What runs a folded detector."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -14,26 +14,34 @@ if TYPE_CHECKING:
     from supervision import CompactMask
 
 
+FoldedVocabulary = dict[str, Array]  # all that is constant for some prompts; empty if they are baked into an export
+
+
 class Backend:
-    """The defaults are for backends whose arrays are NumPy's."""
+    """Runs a folded detector in one inference runtime. The defaults are for those whose arrays are NumPy's."""
 
     info: ModelInfo
     batch_size = 1  # the number of images at which it is fastest
 
     def encode(self, prompts: Sequence[str]) -> np.ndarray:
-        """(prompts, D) text embeddings."""
+        """Give the prompts' (P, D) text embeddings."""
         raise NotImplementedError
 
-    def fold(self, embeddings: np.ndarray) -> Any:
-        """The vocabulary that `run` takes."""
+    def fold(self, embeddings: np.ndarray) -> FoldedVocabulary:
+        """Turn the (P, width) embeddings of `embed` into the vocabulary that `run` takes."""
         raise NotImplementedError
 
-    def run(self, pixels: np.ndarray, vocabulary: Any, score_thr: float) -> Candidates:
-        """pixels: (B, H, W, 3) uint8 BGR."""
+    def run(self, pixels: np.ndarray, vocabulary: FoldedVocabulary, score_thr: float) -> Candidates:
+        """Give a batch's candidates, before NMS.
+
+        pixels: (B, H, W, 3) uint8 BGR.
+        vocabulary: from `fold`.
+        score_thr: candidates score above it.
+        """
         raise NotImplementedError
 
     def detect(
-        self, pixels: np.ndarray, vocabulary: Any, classes: Array, score_thr: float, limit: int
+        self, pixels: np.ndarray, vocabulary: FoldedVocabulary, classes: Array, score_thr: float, limit: int
     ) -> list[Candidates]:
         """Give each image's detections after NMS, best first. Only the parts of masks stay the backend's arrays.
 
@@ -41,10 +49,15 @@ class Backend:
         classes: (P,) each prompt's class, which becomes the label, or -1 to ignore the prompt.
         limit: the most detections for an image.
         """
-        candidates = self.run(pixels, vocabulary, score_thr)
+        return self.choose_detections(self.run(pixels, vocabulary, score_thr), len(pixels), classes, limit)
+
+    def choose_detections(
+        self, candidates: Candidates, batch_size: int, classes: Array, limit: int
+    ) -> list[Candidates]:
+        """Run NMS on each image's candidates. The arguments and the result are as for `detect`."""
         candidates = candidates._replace(labels=classes[candidates.labels])
         detections = []
-        for image in range(len(pixels)):
+        for image in range(batch_size):
             own = candidates.take((candidates.images == image) & (candidates.labels >= 0))
             best = select(own, self.suppress, self.info.settings.nms_iou, limit)
             images, labels, scores, boxes = map(self.to_numpy, best[:4])
@@ -58,16 +71,20 @@ class Backend:
             for coefficients, prototypes, boxes, letterbox in images
         ]
 
-    def class_map(self, pixels: np.ndarray, vocabulary: Any) -> np.ndarray:
-        """See `FoldedDetector.class_map`."""
+    def run_with_class_map(
+        self, pixels: np.ndarray, vocabulary: FoldedVocabulary, score_thr: float
+    ) -> tuple[Candidates, np.ndarray]:
+        """Give the candidates of `run`, and (B, h, w) each place's best prompt, or -1 for none."""
         raise UserError("An export has no class map. Use the model that it was made from.")
 
     def suppress(self, boxes: Array, scores: Array, labels: Array, iou: float) -> Array:
-        """See `select`."""
+        """Run per-class NMS, as the `suppress` of `select`."""
         return suppress_on_host(boxes, scores, labels, iou)
 
     def from_numpy(self, array: np.ndarray) -> Array:
+        """Give the backend's own kind of array, on its device."""
         return array
 
     def to_numpy(self, array: Array) -> np.ndarray:
+        """Give one of the backend's arrays as NumPy's."""
         return array

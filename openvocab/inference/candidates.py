@@ -31,6 +31,7 @@ class Candidates(NamedTuple):
     prototypes: Array = None
 
     def take(self, rows: Array) -> "Candidates":
+        """Give the candidates at these indices, or where this mask is true."""
         coefficients = None if self.coefficients is None else self.coefficients[rows]
         images, labels, scores, boxes = (column[rows] for column in self[:4])
         return Candidates(images, labels, scores, boxes, coefficients, self.prototypes)

@@ -3,19 +3,22 @@
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 import numpy as np
 
 from openvocab.errors import UserError, check_format_version
-from openvocab.inference.backend import Backend
+from openvocab.inference.backend import Backend, FoldedVocabulary
 from openvocab.inference.candidates import Candidates
 from openvocab.inference.info import ModelInfo
-from openvocab.inference.runtimes import OnnxGraph, OpenVinoGraph
+from openvocab.inference.runtimes import Graph
 from openvocab.text.cache import EmbeddingCache, in_batches
 
-FORMAT_VERSION = 1
+if TYPE_CHECKING:
+    from openvocab.text.tokenizer import Tokenizer
+
+FORMAT_VERSION = 2  # version 1 lacks the tokenizer's padding and cleaning, whose defaults are what it had
 
 
 def companion(path: Path, role: str) -> Path:
@@ -24,12 +27,18 @@ def companion(path: Path, role: str) -> Path:
 
 
 class GraphBackend(Backend):
-    """encode_missing: embeds the prompts that are not cached, in place of the export's own text graph."""
+    """Runs the graphs of an export.
+
+    path: the export's main file.
+    runtime: the class that loads and runs each graph.
+    precision, device: for the detector's graph. The others run in fp32 on the CPU.
+    encode_missing: embeds the prompts that are not cached, in place of the export's own text graph.
+    """
 
     def __init__(
         self,
         path: Path,
-        runtime: type[OnnxGraph | OpenVinoGraph],
+        runtime: type[Graph],
         precision: str = "auto",
         device: str | None = None,
         encode_missing: Callable[[list[str]], np.ndarray] | None = None,
@@ -45,7 +54,7 @@ class GraphBackend(Backend):
         self._fold_graph = None if self.info.fixed_vocabulary else self._companion("fold")[0]
 
     @staticmethod
-    def _metadata(graph: Any, path: Path) -> dict[str, Any]:
+    def _metadata(graph: Graph, path: Path) -> dict[str, Any]:
         try:
             metadata = msgspec.json.decode(graph.metadata, type=dict[str, Any])
         except (msgspec.DecodeError, RecursionError) as error:
@@ -53,7 +62,7 @@ class GraphBackend(Backend):
         check_format_version(path, metadata.get("format_version"), FORMAT_VERSION)
         return metadata
 
-    def _companion(self, role: str) -> tuple[Any, dict[str, Any]]:
+    def _companion(self, role: str) -> tuple[Graph, dict[str, Any]]:
         path = companion(self.path, role)
         if not path.exists():
             raise UserError(f"{path} is missing. Keep all files of an export together, under matching names.")
@@ -67,7 +76,7 @@ class GraphBackend(Backend):
         return EmbeddingCache(self.info.text_identity).embed(prompts, self._encode_missing)
 
     @cached_property
-    def _text_graph(self) -> tuple[Any, Any, list[str]]:
+    def _text_graph(self) -> tuple[Graph, "Tokenizer", list[str]]:
         from openvocab.text.tokenizer import Tokenizer
 
         graph, metadata = self._companion("text")
@@ -77,10 +86,10 @@ class GraphBackend(Backend):
         graph, tokenize, templates = self._text_graph
         return in_batches(lambda some: graph({"tokens": tokenize(some, templates)})["text"], prompts, len(templates))
 
-    def fold(self, embeddings: np.ndarray) -> Any:
+    def fold(self, embeddings: np.ndarray) -> FoldedVocabulary:
         assert self._fold_graph is not None
         return self._fold_graph({"embeddings": embeddings})
 
-    def run(self, pixels: np.ndarray, vocabulary: Any, score_thr: float) -> Candidates:
-        outputs = self.network({"pixels": pixels, "score_thr": np.array(score_thr, np.float32), **(vocabulary or {})})
+    def run(self, pixels: np.ndarray, vocabulary: FoldedVocabulary, score_thr: float) -> Candidates:
+        outputs = self.network({"pixels": pixels, "score_thr": np.array(score_thr, np.float32), **vocabulary})
         return Candidates(*map(outputs.get, Candidates._fields))

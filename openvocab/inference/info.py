@@ -9,7 +9,9 @@ MAX_SIZE = 4096
 
 
 class Settings(msgspec.Struct, frozen=True):
-    """input_size: the long side that images are scaled to.
+    """A model's preprocessing and postprocessing.
+
+    input_size: the long side that images are scaled to.
     square: whether evaluation pads images to the full square, or only to the stride.
     nms_iou: a box that overlaps a better one of its class by more is dropped.
     score_thr: prediction's default.
@@ -25,7 +27,9 @@ class Settings(msgspec.Struct, frozen=True):
 
 
 class ModelInfo(msgspec.Struct):
-    """classes, prompts: the names that it looks for by default, and each one's prompts. Both may be empty.
+    """What prediction needs to know about a model. An export carries it as metadata.
+
+    classes, prompts: the names that it looks for by default, and each one's prompts. Both may be empty.
     identity: of the weights that all prompts share. Learned prompts hold only for these.
     text_identity: the text encoder's, under which its embeddings are cached.
     learned, learned_width: the learned part of some prompts' embeddings; that of all others is zeros.
@@ -46,5 +50,6 @@ class ModelInfo(msgspec.Struct):
 
 
 def check_size(size: int) -> None:
+    """Refuse an input size that the networks can't take."""
     if not 2 * STRIDE <= size <= MAX_SIZE or size % STRIDE:
         raise UserError(f"The input size is {size}. It must be a multiple of {STRIDE} from {2 * STRIDE} to {MAX_SIZE}.")

@@ -11,7 +11,12 @@ PAD_VALUE = 114
 
 
 class Letterbox(NamedTuple):
-    """Each field is (width, height) in pixels: of the image, of its scaled copy, and of the canvas around that."""
+    """How an image is scaled and centred on a padded canvas. Each field is (width, height) in pixels.
+
+    original: of the image.
+    scaled: of its scaled copy.
+    canvas: of the network's input.
+    """
 
     original: tuple[int, int]
     scaled: tuple[int, int]
@@ -19,6 +24,11 @@ class Letterbox(NamedTuple):
 
     @classmethod
     def fit(cls, image: np.ndarray, size: int, square: bool) -> "Letterbox":
+        """Plan the letterbox of an image.
+
+        size: the long side after scaling.
+        square: whether to pad to the full square, or only to the stride.
+        """
         height, width = image.shape[:2]
         scaled = [max(1, round(side * size / max(width, height))) for side in (width, height)]
         canvas = [size if square else -(-side // STRIDE) * STRIDE for side in scaled]
@@ -26,13 +36,16 @@ class Letterbox(NamedTuple):
 
     @property
     def offset(self) -> np.ndarray:
+        """The x and y of the scaled image's corner on the canvas."""
         return np.subtract(self.canvas, self.scaled) // 2
 
     @property
     def zoom(self) -> np.ndarray:
+        """The scale along x and y."""
         return np.divide(self.scaled, self.original)
 
     def apply(self, image: np.ndarray) -> np.ndarray:
+        """Scale and pad the (H, W, 3) image."""
         if self.scaled != self.original:
             shrinks = max(self.scaled) < max(self.original)
             image = cv2.resize(image, self.scaled, interpolation=cv2.INTER_AREA if shrinks else cv2.INTER_LINEAR)
@@ -50,6 +63,7 @@ class Letterbox(NamedTuple):
         return cells[np.ix_(rows, columns)]
 
     def to_canvas(self, boxes: np.ndarray) -> np.ndarray:
+        """Map (N, 4) xyxy boxes from the image to the canvas."""
         return (boxes.reshape(-1, 2, 2) * self.zoom + self.offset).reshape(-1, 4)
 
     def to_original(self, boxes: np.ndarray) -> np.ndarray:

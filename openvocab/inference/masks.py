@@ -25,9 +25,11 @@ class MaskInputs(NamedTuple):
 def decode_masks(
     coefficients: np.ndarray, prototypes: np.ndarray, boxes: np.ndarray, letterbox: Letterbox
 ) -> "CompactMask":
-    """The sigmoid of the product, upsampled bilinearly, cropped to the box and cut at 0.5.
+    """Give one image's masks: the sigmoid of the product, upsampled bilinearly, cropped to the box and cut at 0.5.
 
-    coefficients: (N, C). prototypes: (C, h, w) over the canvas. boxes: (N, 4) xyxy in the original image.
+    coefficients: (N, C).
+    prototypes: (C, h, w) over the canvas.
+    boxes: (N, 4) xyxy in the original image.
     """
     cells = np.array(prototypes.shape[:0:-1])
     zoom, shift = pixels_to_cells(prototypes.shape, letterbox)
@@ -52,9 +54,9 @@ def pixels_to_cells(shape: Sequence[int], letterbox: Letterbox) -> tuple[np.ndar
 
     shape: the prototypes' (C, h, w).
     """
-    cells_a_pixel = np.array([shape[2], shape[1]]) / letterbox.canvas
-    zoom = letterbox.zoom * cells_a_pixel
-    return zoom, letterbox.offset * cells_a_pixel + (zoom - 1) / 2  # both have their centre at index + 0.5
+    cells_per_pixel = np.array([shape[2], shape[1]]) / letterbox.canvas
+    zoom = letterbox.zoom * cells_per_pixel
+    return zoom, letterbox.offset * cells_per_pixel + (zoom - 1) / 2  # both have their centre at index + 0.5
 
 
 def crop_bounds(boxes: np.ndarray) -> np.ndarray:

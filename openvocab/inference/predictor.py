@@ -7,7 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from openvocab.errors import UserError, some_of
-from openvocab.inference.backend import Backend
+from openvocab.inference.backend import Backend, FoldedVocabulary
+from openvocab.inference.candidates import Candidates
 from openvocab.inference.info import check_size
 from openvocab.inference.letterbox import Letterbox
 from openvocab.inference.masks import MaskInputs
@@ -16,12 +17,14 @@ from openvocab.text.vocabulary import Vocabulary
 
 
 class LetterboxedImage(NamedTuple):
+    """A network's (H, W, 3) uint8 BGR input, and the way back to the image that it was made from."""
+
     pixels: np.ndarray
     letterbox: Letterbox
 
 
 def embed(backend: Backend, prompts: Sequence[str], learned: Mapping[str, Sequence[float]]) -> np.ndarray:
-    """(prompts, width): each one's text embedding, and then its learned part or zeros."""
+    """Give the (P, width) embeddings: each prompt's text embedding, and then its part in `learned` or zeros."""
     parts = np.zeros((len(prompts), backend.info.learned_width), np.float32)
     for row, prompt in zip(parts, prompts, strict=True):
         if prompt in learned:
@@ -30,7 +33,11 @@ def embed(backend: Backend, prompts: Sequence[str], learned: Mapping[str, Sequen
 
 
 class Predictor:
-    """size: the long side that images are scaled to; the model's own by default.
+    """Detects a vocabulary's classes with a backend. Call `set_vocabulary` first.
+
+    score_thr: detections score above it; the model's own by default.
+    max_detections: the most for an image.
+    size: the long side that images are scaled to; the model's own by default.
     square: pads to the full square, and not only to the stride.
     """
 
@@ -56,8 +63,10 @@ class Predictor:
             raise UserError(f"The most detections for an image is {max_detections}. It must be at least 1.")
 
     def set_vocabulary(self, vocabulary: Vocabulary) -> None:
+        """Embed and fold the prompts that `detect` looks for."""
+        folded: FoldedVocabulary = {}
         if self.backend.info.fixed_vocabulary:
-            folded, labels = None, self._labels_of_fixed_prompts(vocabulary)
+            labels = self._labels_of_fixed_prompts(vocabulary)
         else:
             # In one order, so that not even rounding depends on the user's.
             order = sorted(range(len(vocabulary.prompts)), key=vocabulary.prompts.__getitem__)
@@ -80,24 +89,31 @@ class Predictor:
         return np.array([labels.get(prompt, -1) for prompt in own.prompts])
 
     def prepare(self, image: np.ndarray) -> LetterboxedImage:
-        """image: (H, W, 3) uint8 BGR. Safe to call from other threads."""
+        """Letterbox an (H, W, 3) uint8 BGR image for `detect`. It is safe to call from other threads."""
         letterbox = Letterbox.fit(image, self.size, self.square)
         return LetterboxedImage(letterbox.apply(image), letterbox)
 
     def detect(self, inputs: Iterable[LetterboxedImage]) -> Iterator[ImageDetections]:
-        """Only inputs of one shape share a batch, so that no result depends on the others."""
+        """Give each input's detections. Only inputs of one shape share a batch, so no result depends on the others."""
         for _, alike in groupby(inputs, lambda each: each.letterbox.canvas):
             while batch := list(islice(alike, self.backend.batch_size)):
                 yield from self._detect_batch(batch)
 
-    def class_map(self, prepared: LetterboxedImage) -> np.ndarray:
-        """(H, W) the class of each of the image's pixels, or -1 for none."""
-        prompts = self.backend.class_map(prepared.pixels[None], self._folded)[0]
-        return prepared.letterbox.map_to_original(np.append(self.backend.to_numpy(self._labels), -1)[prompts])
+    def detect_with_class_map(self, prepared: LetterboxedImage) -> tuple[ImageDetections, np.ndarray]:
+        """Give an image's detections, and (H, W) the class of each of its pixels, or -1 for none."""
+        candidates, prompts = self.backend.run_with_class_map(prepared.pixels[None], self._folded, self.score_thr)
+        detections = self.backend.choose_detections(candidates, 1, self._labels, self.max_detections)
+        classes = np.append(self.backend.to_numpy(self._labels), -1)[prompts[0]]
+        return self._in_image_pixels([prepared], detections)[0], prepared.letterbox.map_to_original(classes)
 
     def _detect_batch(self, batch: Sequence[LetterboxedImage]) -> list[ImageDetections]:
         pixels = np.stack([each.pixels for each in batch])
         detections = self.backend.detect(pixels, self._folded, self._labels, self.score_thr, self.max_detections)
+        return self._in_image_pixels(batch, detections)
+
+    def _in_image_pixels(
+        self, batch: Sequence[LetterboxedImage], detections: Sequence[Candidates]
+    ) -> list[ImageDetections]:
         found = [
             ImageDetections(each.letterbox.to_original(best.boxes), best.scores, best.labels)
             for each, best in zip(batch, detections, strict=True)

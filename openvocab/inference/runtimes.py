@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from contextlib import nullcontext, redirect_stdout
 from functools import cache, lru_cache
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -15,12 +15,15 @@ from openvocab.errors import UserError
 from openvocab.extras import import_quietly
 from openvocab.threads import core_count
 
+if TYPE_CHECKING:
+    from openvino import Core, InferRequest
+
 logger = logging.getLogger(__name__)
 
 METADATA_KEY = "openvocab"
 _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 _SHAPES_KEPT = 8
-_LARGE = 8 << 20  # bytes of vocabulary: about 2,000 prompts
+_LARGE_VOCABULARY_BYTES = 8 << 20  # about 2,000 prompts
 
 
 class UnusableDevice(UserError):
@@ -32,7 +35,11 @@ def _damaged(path: Path) -> UserError:
 
 
 class OnnxGraph:
-    """device: a GPU that is named is used, or refused. Without a name, a GPU is used if it works."""
+    """One graph in ONNX Runtime.
+
+    precision: "auto" or "fp32", since a graph runs as it was written.
+    device: a GPU that is named is used, or refused. Without a name, a GPU is used if it works.
+    """
 
     def __init__(self, path: Path, precision: str = "fp32", device: str | None = None) -> None:
         runtime = import_quietly("onnxruntime")
@@ -40,7 +47,7 @@ class OnnxGraph:
             raise UserError(f"ONNX Runtime runs an export as it was written, and not in {precision}. Use fp32.")
         if not re.fullmatch(r"cpu|cuda(:\d+)?", device or "cpu"):
             raise UnusableDevice(f"ONNX Runtime can't use {device}. Use cpu, cuda or cuda:N.")
-        providers: list[Any] = [_CPU]
+        providers: list[str | tuple[str, dict[str, Any]]] = [_CPU]
         if _CUDA in runtime.get_available_providers() and device != "cpu":
             providers.insert(0, (_CUDA, {"device_id": (device or "").partition(":")[2] or 0}))
         elif device not in (None, "cpu"):
@@ -69,16 +76,17 @@ class OnnxGraph:
 
 
 @cache
-def _openvino_core() -> Any:
+def _openvino_core() -> "Core":
     return import_quietly("openvino").Core()
 
 
 def has_native_bf16() -> bool:
+    """Ask OpenVINO whether this CPU computes in bf16."""
     return "BF16" in _openvino_core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
 
 
 class OpenVinoGraph:
-    """Compiled for each shape of `pixels` that it meets, since fixed shapes run faster."""
+    """One graph in OpenVINO, compiled for each shape of `pixels` that it meets, since fixed shapes run faster."""
 
     def __init__(self, path: Path, precision: str = "fp32", device: str | None = None) -> None:
         if device not in (None, "cpu"):
@@ -100,9 +108,9 @@ class OpenVinoGraph:
         }
         self.names = [each.any_name for each in self.model.inputs]
         self._request = lru_cache(_SHAPES_KEPT)(self._compile)
-        self._last: Any = None
+        self._last: InferRequest | None = None
 
-    def _compile(self, shape: tuple[int, ...] | None) -> Any:
+    def _compile(self, shape: tuple[int, ...] | None) -> "InferRequest":
         model = self.model.clone()
         if shape:
             model.reshape({"pixels": list(shape)})
@@ -110,9 +118,13 @@ class OpenVinoGraph:
 
     def __call__(self, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         request = self._request(inputs["pixels"].shape if "pixels" in inputs else None)
-        if request is not self._last and sum(inputs[name].nbytes for name in self.names if name != "pixels") > _LARGE:
+        vocabulary_bytes = sum(inputs[name].nbytes for name in self.names if name != "pixels")
+        if request is not self._last and vocabulary_bytes > _LARGE_VOCABULARY_BYTES:
             if self._last is not None:  # or every shape would keep its own buffers for all the logits
                 self._last.get_compiled_model().release_memory()
             self._last = request
         outputs = request.infer({name: inputs[name] for name in self.names}, share_inputs=True)
         return {name: value for port, value in outputs.items() for name in port.names}
+
+
+Graph = OnnxGraph | OpenVinoGraph

@@ -25,11 +25,19 @@ class _Description(msgspec.Struct):
 
 
 class LearnedParts(NamedTuple):
+    """The learned parts of a file's prompts.
+
+    source: the file.
+    model: the `ModelInfo.identity` of the model that they were learned with.
+    rows: each prompt's learned part.
+    """
+
     source: Path
     model: str
     rows: dict[str, list[float]]
 
     def for_model(self, info: ModelInfo) -> dict[str, list[float]]:
+        """Give the rows, or refuse a model that they were not learned with."""
         if self.rows and (self.model != info.identity or max(map(len, self.rows.values())) > info.learned_width):
             raise UserError(f"The prompts in {self.source} were learned with another model. Use that one.")
         return self.rows
@@ -38,6 +46,11 @@ class LearnedParts(NamedTuple):
 def write_saved_prompts(
     path: Path, vocabulary: Vocabulary, learned: Mapping[str, Sequence[float]], info: ModelInfo
 ) -> None:
+    """Write a vocabulary as a .safetensors file.
+
+    learned: the learned parts, of which those of the vocabulary's prompts are kept.
+    info: of the model that they were learned with.
+    """
     if path.suffix != ".safetensors":
         raise UserError(f"Saved prompts need a name that ends in .safetensors, and not {path.name}.")
     names = [name for name in learned if name in vocabulary.prompts]
@@ -49,6 +62,7 @@ def write_saved_prompts(
 
 
 def read_saved_prompts(path: Path) -> tuple[Vocabulary, LearnedParts]:
+    """Read what `write_saved_prompts` wrote."""
     try:
         with safetensors.safe_open(path, "np") as file:
             metadata = msgspec.json.decode((file.metadata() or {})["openvocab_prompts"], type=dict)

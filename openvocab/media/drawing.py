@@ -1,17 +1,21 @@
 """Detections as `supervision` holds them, and drawn on their image."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import cv2
 import numpy as np
 
 from openvocab.media.detections import ImageDetections
 
+if TYPE_CHECKING:
+    from supervision import Detections
+
 _LEAST_NAMED_SHARE = 0.003
 
 
-def as_detections(found: ImageDetections, names: Sequence[str]) -> Any:
+def as_detections(found: ImageDetections, names: Sequence[str]) -> "Detections":
+    """Convert to `supervision.Detections`, with each one's entry of `names` as its `class_name`."""
     from supervision import Detections  # takes most of a second
 
     data: dict[str, Any] = {"class_name": np.array([names[label] for label in found.labels], str)}
@@ -27,13 +31,12 @@ def draw(image: np.ndarray, found: ImageDetections, names: Sequence[str], score_
         name if score == 1 else f"{name} {score:.2f}"
         for name, score in zip(detections.data["class_name"], detections.confidence, strict=True)
     ]
-    picture = image.copy()
+    canvas = image.copy()
     if found.masks is not None:
-        picture = supervision.MaskAnnotator().annotate(picture, detections)
-    picture = supervision.BoxAnnotator(thickness=max(1, round(max(image.shape[:2]) / 320))).annotate(
-        picture, detections
-    )
-    return _write(picture, detections, texts)
+        canvas = supervision.MaskAnnotator().annotate(canvas, detections)
+    thickness = max(1, round(max(image.shape[:2]) / 320))
+    canvas = supervision.BoxAnnotator(thickness=thickness).annotate(canvas, detections)
+    return _write(canvas, detections, texts)
 
 
 def draw_class_map(image: np.ndarray, labels: np.ndarray, names: Sequence[str]) -> np.ndarray:
@@ -41,18 +44,18 @@ def draw_class_map(image: np.ndarray, labels: np.ndarray, names: Sequence[str]) 
     import supervision
 
     colours = np.array([(0, 0, 0), *(each.as_bgr() for each in supervision.ColorPalette.DEFAULT.colors)], np.uint8)
-    picture = cv2.addWeighted(image, 0.4, colours[np.where(labels < 0, 0, 1 + labels % (len(colours) - 1))], 0.6, 0)
+    canvas = cv2.addWeighted(image, 0.4, colours[np.where(labels < 0, 0, 1 + labels % (len(colours) - 1))], 0.6, 0)
     named = np.flatnonzero(np.bincount(labels[labels >= 0]) > _LEAST_NAMED_SHARE * labels.size)
     areas = (np.pad(labels == label, 1).astype(np.uint8) for label in named)
     middles = [cv2.minMaxLoc(cv2.distanceTransform(area, cv2.DIST_L2, 3))[3] * 2 for area in areas]
     places = supervision.Detections(np.array(middles, float).reshape(-1, 4), class_id=named)
-    return _write(picture, places, [names[label] for label in named.tolist()])
+    return _write(canvas, places, [names[label] for label in named.tolist()])
 
 
-def _write(picture: np.ndarray, detections: Any, texts: list[str]) -> np.ndarray:
+def _write(image: np.ndarray, detections: "Detections", texts: list[str]) -> np.ndarray:
     from supervision import Detections, LabelAnnotator
 
-    scale = max(0.3, max(picture.shape[:2]) / 1600)
+    scale = max(0.3, max(image.shape[:2]) / 1600)
     lowered = np.maximum(detections.xyxy, [0, 25 * scale + 4, 0, 0])  # a text sits above its corner
     detections = Detections(lowered, class_id=detections.class_id)
-    return LabelAnnotator(text_scale=scale, text_padding=2, smart_position=False).annotate(picture, detections, texts)
+    return LabelAnnotator(text_scale=scale, text_padding=2, smart_position=False).annotate(image, detections, texts)

@@ -26,10 +26,11 @@ warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 
 class UnreadableImage(UserError):
-    pass
+    """An image or a video is missing or damaged. Jobs that can go on without it skip it."""
 
 
 def is_image_name(path: Path) -> bool:
+    """Tell whether a file has an image's suffix and is not hidden."""
     return path.suffix.lower() in IMAGE_SUFFIXES and not path.name.startswith(".")
 
 
@@ -73,6 +74,7 @@ def read_image(
 def decode_image(
     content: bytes, name: PathLike, recorded_size: tuple[int, int] | None = None, long_side: int | None = None
 ) -> np.ndarray:
+    """Decode a file's bytes, as `read_image` does. `name` is for messages."""
     with _reading(name):
         header = Image.open(io.BytesIO(content), formats=_FORMATS)
         flags = cv2.IMREAD_COLOR
@@ -91,30 +93,31 @@ def decode_image(
     return image
 
 
-def as_bgr(picture: PathLike | Image.Image | np.ndarray) -> np.ndarray:
-    """From a path, a PIL image, or an array of 8 or 16 bits that is grey, BGR or BGRA."""
-    if isinstance(picture, str | os.PathLike):
-        return read_image(picture)
-    if isinstance(picture, Image.Image):
-        with _reading(getattr(picture, "filename", None) or "The PIL image"):
-            upright = ImageOps.exif_transpose(picture)
+def as_bgr(image: PathLike | Image.Image | np.ndarray) -> np.ndarray:
+    """Give (H, W, 3) uint8 BGR from a path, a PIL image, or an array of 8 or 16 bits that is grey, BGR or BGRA."""
+    if isinstance(image, str | os.PathLike):
+        return read_image(image)
+    if isinstance(image, Image.Image):
+        with _reading(getattr(image, "filename", None) or "The PIL image"):
+            upright = ImageOps.exif_transpose(image)
         if not upright.mode.startswith("I"):
             return cv2.cvtColor(np.asarray(upright.convert("RGB")), cv2.COLOR_RGB2BGR)
-        picture = np.asarray(upright).astype(np.uint16)  # Pillow's own conversion would clip 16 bits
-    array = np.atleast_3d(picture)
+        image = np.asarray(upright).astype(np.uint16)  # Pillow's own conversion would clip 16 bits
+    array = np.atleast_3d(image)
     if (
         array.dtype not in (np.uint8, np.uint16)
-        or np.ndim(picture) not in (2, 3)
+        or np.ndim(image) not in (2, 3)
         or array.shape[2] not in (1, 3, 4)
         or not array.size
     ):
-        raise UserError(f"Expected a picture as (height, width, 3) uint8 in BGR, and got {array.shape} {array.dtype}.")
+        raise UserError(f"Expected an image as (height, width, 3) uint8 in BGR, and got {array.shape} {array.dtype}.")
     if array.dtype == np.uint16:
         array = (array >> 8).astype(np.uint8)
     return np.ascontiguousarray(array[..., :3] if array.shape[2] > 1 else array.repeat(3, 2))
 
 
 def write_image(path: Path, image: np.ndarray) -> None:
+    """Write a BGR image in the format of the path's suffix, whole or not at all."""
     with atomic_path(path) as partial:
         partial.write_bytes(cv2.imencode(path.suffix, image)[1].tobytes())
 

@@ -18,7 +18,11 @@ _USUAL_RATE = 30.0
 
 @dataclass
 class Source:
-    """A file, or a camera's number. rate, length: a video's frames a second and in all, once it is being read."""
+    """An image, a video or a camera.
+
+    name: the file's path, or the camera's number.
+    rate, length: a video's frames a second and in all, once it is being read.
+    """
 
     name: str
     camera: bool = False
@@ -27,10 +31,11 @@ class Source:
 
     @property
     def is_video(self) -> bool:
+        """Whether it is a video file or a camera."""
         return self.camera or Path(self.name).suffix.lower() in VIDEO_SUFFIXES
 
     def frames(self) -> Iterator[np.ndarray]:
-        """Upright and BGR. Raises UnreadableImage."""
+        """Decode each frame, upright and BGR. An image has one. Raises UnreadableImage."""
         if not self.is_video:
             yield read_image(self.name)
             return
@@ -42,9 +47,7 @@ class Source:
             for index in count():
                 success, frame = capture.read()
                 if not success and index == 0:
-                    what = (
-                        f"Camera {self.name} gives no picture" if self.camera else f"{self.name} is no readable video"
-                    )
+                    what = f"Camera {self.name} gives no image" if self.camera else f"{self.name} is no readable video"
                     raise UnreadableImage(f"{what}.")
                 if not success:
                     return
@@ -54,7 +57,11 @@ class Source:
 
 
 def find_sources(arguments: Sequence[str], excluded: Path | None = None) -> list[Source]:
-    """excluded: a folder of results, which is not searched unless it is named itself."""
+    """Expand the SOURCE arguments of `predict`.
+
+    arguments: files, folders, patterns and cameras' numbers.
+    excluded: a folder of results, which is not searched unless it is named itself.
+    """
     return [source for argument in arguments for source in _expand(argument, excluded and excluded.resolve())]
 
 

@@ -17,8 +17,8 @@ if TYPE_CHECKING:
     from supervision import CompactMask
 
 _TILE = 64  # pixels a side
-_TILES_A_STEP, _MASKS_A_STEP = 2048, 256  # these bound the floats that exist at once
-_TILES_A_TRANSFER = 3 << 18  # 384 MiB, which holds 300 masks that each fill a 4K frame
+_TILES_PER_STEP, _MASKS_PER_STEP = 2048, 256  # these bound the floats that exist at once
+_TILES_PER_TRANSFER = 3 << 18  # 384 MiB, which holds 300 masks that each fill a 4K frame
 
 
 class _TiledMasks:
@@ -39,12 +39,12 @@ class _TiledMasks:
         owners = np.repeat(np.arange(len(self.grids)), self.grids.prod(1))
         places = np.stack(np.divmod(np.arange(self.tile_count) - self.first_tiles[owners], self.grids[owners, 1]), 1)
         corners = (self.starts[owners] + places * _TILE) * zoom + shift
-        tiles = upload(torch.from_numpy(np.column_stack([owners % _MASKS_A_STEP, corners])).float(), bits.device)
-        for first in range(0, len(self.grids), _MASKS_A_STEP):
-            weights = coefficients[first : first + _MASKS_A_STEP]
+        tiles = upload(torch.from_numpy(np.column_stack([owners % _MASKS_PER_STEP, corners])).float(), bits.device)
+        for first in range(0, len(self.grids), _MASKS_PER_STEP):
+            weights = coefficients[first : first + _MASKS_PER_STEP]
             chances = torch.tensordot(weights.float(), prototypes.float(), 1).sigmoid_()
             own = slice(*self.first_tiles[[first, first + len(weights)]])
-            for some, out in zip(tiles[own].split(_TILES_A_STEP), bits[own].split(_TILES_A_STEP), strict=True):
+            for some, out in zip(tiles[own].split(_TILES_PER_STEP), bits[own].split(_TILES_PER_STEP), strict=True):
                 out.copy_(_pack_bits(_upsample_tiles(chances, some, zoom.tolist()) > 0.5))
 
     def assemble(self, bits: np.ndarray) -> "CompactMask":
@@ -76,7 +76,7 @@ def decode_masks_on_device(images: Sequence[MaskInputs]) -> list["CompactMask"]:
 def _transfers(images: Sequence[_TiledMasks]) -> Iterator[list[_TiledMasks]]:
     group: list[_TiledMasks] = []
     for image in images:
-        if group and sum(each.tile_count for each in (*group, image)) > _TILES_A_TRANSFER:
+        if group and sum(each.tile_count for each in (*group, image)) > _TILES_PER_TRANSFER:
             yield group
             group = []
         group.append(image)

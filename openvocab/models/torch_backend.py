@@ -1,7 +1,7 @@
 """The folded detector in PyTorch, on a CPU or a GPU."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from openvocab.errors import UserError
 from openvocab.hardware import choose_dtype
-from openvocab.inference.backend import Backend
+from openvocab.inference.backend import Backend, FoldedVocabulary
 from openvocab.inference.candidates import Candidates, suppress_on_host
 from openvocab.inference.info import ModelInfo
 from openvocab.inference.masks import MaskInputs
@@ -24,6 +24,10 @@ if TYPE_CHECKING:
 
 
 def describe(model: OpenVocabularyDetector, classes: Sequence[str] = (), prompts: Sequence[str] = ()) -> ModelInfo:
+    """Gather what prediction needs to know about a model.
+
+    classes, prompts: the names that it looks for by default, and a prompt for each.
+    """
     return ModelInfo(
         settings=model.settings,
         masks=model.predicts_masks,
@@ -65,6 +69,7 @@ class TorchBackend(Backend):
         self.set_precision(precision)
 
     def set_precision(self, precision: str) -> None:
+        """Run the network's heavy layers in auto, fp32, fp16 or bf16."""
         # In inference fp16 is as fast as bf16, and has three more bits.
         precision = "fp16" if self.device.type == "cuda" and precision == "auto" else precision
         self.network.set_precision(choose_dtype(precision, self.device))
@@ -77,16 +82,16 @@ class TorchBackend(Backend):
         return self.text_encoder.embed(prompts)
 
     @torch.inference_mode()
-    def fold(self, embeddings: np.ndarray) -> Any:
+    def fold(self, embeddings: np.ndarray) -> FoldedVocabulary:
         return self.network.fold(self.from_numpy(embeddings))
 
     @torch.inference_mode()
-    def run(self, pixels: np.ndarray, vocabulary: Any, score_thr: float) -> Candidates:
+    def run(self, pixels: np.ndarray, vocabulary: FoldedVocabulary, score_thr: float) -> Candidates:
         return self.network(self.from_numpy(pixels), vocabulary, torch.tensor(float(score_thr)))
 
     @torch.inference_mode()
     def detect(
-        self, pixels: np.ndarray, vocabulary: Any, classes: Tensor, score_thr: float, limit: int
+        self, pixels: np.ndarray, vocabulary: FoldedVocabulary, classes: Tensor, score_thr: float, limit: int
     ) -> list[Candidates]:
         if self._on_device is None:
             return super().detect(pixels, vocabulary, classes, score_thr, limit)
@@ -99,11 +104,16 @@ class TorchBackend(Backend):
         return decode_masks_on_device(images)
 
     @torch.inference_mode()
-    def class_map(self, pixels: np.ndarray, vocabulary: Any) -> np.ndarray:
-        return self.to_numpy(self.network.class_map(self.from_numpy(pixels), vocabulary))
+    def run_with_class_map(
+        self, pixels: np.ndarray, vocabulary: FoldedVocabulary, score_thr: float
+    ) -> tuple[Candidates, np.ndarray]:
+        class_map = self.network.class_map(self.from_numpy(pixels), vocabulary)
+        return self.run(pixels, vocabulary, score_thr), self.to_numpy(class_map)
 
     def suppress(self, boxes: Tensor, scores: Tensor, labels: Tensor, iou: float) -> Tensor:
-        return torch.from_numpy(suppress_on_host(boxes.numpy(), scores.numpy(), labels.numpy(), iou))
+        return self.from_numpy(
+            suppress_on_host(self.to_numpy(boxes), self.to_numpy(scores), self.to_numpy(labels), iou)
+        )
 
     def from_numpy(self, array: np.ndarray) -> Tensor:
         return upload(torch.from_numpy(array), self.device)

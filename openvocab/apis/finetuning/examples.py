@@ -13,7 +13,7 @@ from openvocab.data.dataset import RegionTextDataset
 from openvocab.data.table import AnnotationTable, Faults
 from openvocab.errors import UserError
 from openvocab.files import PathLike
-from openvocab.hardware import choose_device, choose_dtype
+from openvocab.hardware import autocast, choose_device, choose_dtype
 from openvocab.loading.batch import collate
 from openvocab.loading.order import BatchPlan
 from openvocab.loading.samples import Augmentation, TrainingSamples
@@ -26,7 +26,14 @@ _STEPS, _BATCH_SIZE = 50, 2
 def learn_from_examples(
     model: PathLike, name: str, examples: Sequence[tuple[np.ndarray, np.ndarray]], size: int, device: str | None
 ) -> list[float]:
-    """The learned part of the prompt `name`. examples: BGR images and their xyxy boxes."""
+    """Train the learned part of one prompt, and give it.
+
+    model: any MODEL but an export.
+    name: the prompt.
+    examples: BGR images, each with its (N, 4) xyxy boxes.
+    size: the input's long side.
+    device: by default a GPU if there is one.
+    """
     chosen, saved = choose_device(device), load_model(model)
     detector = (
         replace(saved, config=with_learned(saved.config, [name])).build().to(chosen, memory_format=torch.channels_last)
@@ -34,16 +41,19 @@ def learn_from_examples(
     detector.train_only(["learned."])
     optimizer = torch.optim.Adam(detector.learned.parameters(), 2 * LEARNED_LR)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0.01, _STEPS)
-    bf16 = choose_dtype("auto", chosen) == torch.bfloat16
-    with tempfile.TemporaryDirectory() as folder, torch.enable_grad():
+    dtype = choose_dtype("auto", chosen)
+    if dtype == torch.float16:  # it would need a gradient scaler
+        dtype = torch.float32
+    augmentation = Augmentation(**NO_AUGMENTATION)
+    if detector.finetuning.augment_when_frozen:
         augmentation = Augmentation(mosaic=False, scale=0.4, translate=0.1, hsv=(0.01, 0.3, 0.3))
-        augmentation = Augmentation(**NO_AUGMENTATION) if not detector.finetuning.augment_when_frozen else augmentation
+    with tempfile.TemporaryDirectory() as folder, torch.enable_grad():
         samples = TrainingSamples([_as_dataset(name, examples, Path(folder))], size, augmentation, vocabulary_size=None)
         detector.train().prepare_training(samples.vocabulary.prompts, chosen)
         batches = BatchPlan(len(samples), _BATCH_SIZE, _BATCH_SIZE, 1, 0).batches(0, 0, 0, _STEPS)
-        for _, draws in zip(range(_STEPS), batches, strict=False):
-            with torch.autocast(chosen.type, torch.bfloat16, enabled=bf16):
-                losses = detector(detector.to_device(collate([samples[draw] for draw in draws], None)))
+        for _, keys in zip(range(_STEPS), batches, strict=False):
+            with autocast(chosen, dtype):
+                losses = detector(detector.to_device(collate([samples[key] for key in keys], None)))
             optimizer.zero_grad()
             torch.stack(list(losses.values())).sum().backward()
             optimizer.step()
@@ -53,7 +63,7 @@ def learn_from_examples(
 
 def _as_dataset(name: str, examples: Sequence[tuple[np.ndarray, np.ndarray]], folder: Path) -> RegionTextDataset:
     if not examples or any(boxes.size and (boxes.shape[-1] != 4 or boxes.ndim > 2) for _, boxes in examples):
-        raise UserError("Give at least one example: a picture, and boxes as [x1, y1, x2, y2] in its pixels.")
+        raise UserError("Give at least one example: an image, and boxes as [x1, y1, x2, y2] in its pixels.")
     files = [f"{index}.bmp" for index in range(len(examples))]
     for file, (image, _) in zip(files, examples, strict=True):
         write_image(folder / file, image)

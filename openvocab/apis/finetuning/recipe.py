@@ -53,17 +53,24 @@ def finetuning_config(
     epochs: int | None,
     scratch: Config | None,
 ) -> Config:
-    """settings: from `model_settings`. data: the "train" and "val" datasets. images: how many are trained on.
+    """Build the whole config, with a schedule that suits the dataset's size.
+
+    settings: from `model_settings`.
+    data: the "train" and "val" datasets.
+    images: how many are trained on.
+    mode, epochs: as for `finetune`.
     scratch: the config that the model comes from, if it has no weights yet.
     """
     batch_size = min(_BATCH_SIZE, images)
-    steps_an_epoch = math.ceil(images / batch_size)
-    epochs = epochs or max(3, min(300, round(_STEPS[mode] / steps_an_epoch)))
+    steps_per_epoch = math.ceil(images / batch_size)
+    epochs = epochs or max(3, min(300, round(_STEPS[mode] / steps_per_epoch)))
     kind = detector_class(settings["model"])
     unvaried = not kind.finetuning.augment_when_frozen and mode != "full"  # then validation is what takes the time
-    steps, interval = epochs * steps_an_epoch, math.ceil(epochs / (2 if unvaried else _VALIDATIONS))
+    steps, interval = epochs * steps_per_epoch, math.ceil(epochs / (2 if unvaried else _VALIDATIONS))
     augmentation = {"mosaic_off_epochs": math.ceil(epochs / 5), "hsv": (0.015, 0.4, 0.4)}
-    lr = scratch.optim_wrapper.optimizer.lr if scratch else kind.finetuning.lr if mode == "full" else _EXTENSION_LR
+    lr = kind.finetuning.lr if mode == "full" else _EXTENSION_LR
+    if scratch:
+        lr = scratch.optim_wrapper.optimizer.lr
 
     config = read_config("configs/_base_/runtime.py")
     config.merge_from_dict(
@@ -92,7 +99,7 @@ def finetuning_config(
             "custom_hooks": [
                 {"type": "EMAHook", "ema_type": "FusedExpMomentumEMA", "gamma": steps / 4, "priority": 49}
             ],
-            "default_hooks": {"logger": {"interval": min(50, steps_an_epoch)}, "checkpoint": {"interval": interval}},
+            "default_hooks": {"logger": {"interval": min(50, steps_per_epoch)}, "checkpoint": {"interval": interval}},
         }
     )
     return config

@@ -19,11 +19,13 @@ from openvocab.evaluation.metrics import Scores
 from openvocab.evaluation.mistakes import best_threshold, match
 from openvocab.files import atomic_path, read_text
 
-_PICTURES = 8
-_PICTURE_SIZE = 256
+_CROPS = 8
+_CROP_SIZE = 256
 
 
 class Outcome(NamedTuple):
+    """A model's detections on a dataset, and their scores."""
+
     results: Results
     scores: Scores
 
@@ -36,14 +38,20 @@ def write_report(
     before: Sequence[Outcome] | None,
     after: Sequence[Outcome],
 ) -> None:
-    """The sequences are for the validation data, and then for the second dataset if there is one."""
+    """Write the scores, the learning curves and the worst mistakes as one HTML file.
+
+    facts: the rows of the table at the top.
+    log_dir: where MMEngine logged the run.
+    evaluators: of the validation data, and then of the second dataset if there is one.
+    before, after: the outcome for each of those. A model that started from scratch has no `before`.
+    """
     dataset, results = evaluators[0].dataset, after[0].results
     table, matches = dataset.table, match(dataset.table, results)
     best = best_threshold(results.scores, matches)
     missed = np.flatnonzero(matches.found_at < max(best["threshold"], 1e-9))
-    missed = missed[np.lexsort((-table.boxes[missed, 2:].prod(1), matches.found_at[missed]))][:_PICTURES]
+    missed = missed[np.lexsort((-table.boxes[missed, 2:].prod(1), matches.found_at[missed]))][:_CROPS]
     alarms = np.flatnonzero(matches.wrong & (results.scores >= best["threshold"]))
-    alarms = alarms[np.argsort(-results.scores[alarms])][:_PICTURES]
+    alarms = alarms[np.argsort(-results.scores[alarms])][:_CROPS]
     owners = table.regions["image"].to_numpy()
 
     records = [json.loads(line) for line in read_text(log_dir / "vis_data/scalars.json").splitlines()]
@@ -55,9 +63,9 @@ def write_report(
         after=[outcome.scores for outcome in after],
         best=best,
         curves=_curves(records),
-        misses=[_cut(dataset, owners[at], table.boxes[at], table.labels[at], matches.found_at[at]) for at in missed],
+        misses=[_crop(dataset, owners[at], table.boxes[at], table.labels[at], matches.found_at[at]) for at in missed],
         alarms=[
-            _cut(dataset, results.rows[at], results.boxes[at], results.labels[at], results.scores[at]) for at in alarms
+            _crop(dataset, results.rows[at], results.boxes[at], results.labels[at], results.scores[at]) for at in alarms
         ],
     )
     with atomic_path(path) as partial:
@@ -67,28 +75,22 @@ def write_report(
 def _curves(records: list[dict[str, float]]) -> str:
     figure = Figure((10, 3), layout="constrained")
     for axes, (unit, start) in zip(figure.subplots(1, 2), (("step", "loss_"), ("epoch", "AP")), strict=True):
-        names = [
-            name
-            for record in records
-            for name in record
-            if name.startswith(start) and name not in ("APs", "APm", "APl")
-        ]
-        for name in dict.fromkeys(names):
-            axes.plot(
-                *zip(*((each["step"], each[name]) for each in records if name in each), strict=True), ".-", label=name
-            )
+        logged = dict.fromkeys(name for record in records for name in record if name.startswith(start))
+        for name in (name for name in logged if name not in ("APs", "APm", "APl")):
+            own = [record for record in records if name in record]
+            axes.plot([record["step"] for record in own], [record[name] for record in own], ".-", label=name)
         axes.set(xlabel=unit, ylim=(0, None))
         axes.legend()
     figure.savefig(file := io.BytesIO(), format="png")
     return base64.b64encode(file.getvalue()).decode()
 
 
-def _cut(dataset: RegionTextDataset, row: int, box: np.ndarray, label: int, score: float) -> dict[str, Any]:
+def _crop(dataset: RegionTextDataset, row: int, box: np.ndarray, label: int, score: float) -> dict[str, Any]:
     """An xywh box and its surroundings."""
-    zoom = _PICTURE_SIZE / max(2 * box[2:].max(), 48)
-    shift = _PICTURE_SIZE / 2 - (box[:2] + box[2:] / 2) * zoom
+    zoom = _CROP_SIZE / max(2 * box[2:].max(), 48)
+    shift = _CROP_SIZE / 2 - (box[:2] + box[2:] / 2) * zoom
     matrix = np.column_stack([np.eye(2) * zoom, shift])
-    picture = cv2.warpAffine(dataset.read_image(int(row)), matrix, (_PICTURE_SIZE,) * 2, borderValue=(240,) * 3)
-    cv2.rectangle(picture, *(box.reshape(2, 2).cumsum(0) * zoom + shift).round().astype(int).tolist(), (0, 0, 255), 2)
-    jpeg = base64.b64encode(cv2.imencode(".jpg", picture)[1].tobytes()).decode()
+    crop = cv2.warpAffine(dataset.read_image(int(row)), matrix, (_CROP_SIZE,) * 2, borderValue=(240,) * 3)
+    cv2.rectangle(crop, *(box.reshape(2, 2).cumsum(0) * zoom + shift).round().astype(int).tolist(), (0, 0, 255), 2)
+    jpeg = base64.b64encode(cv2.imencode(".jpg", crop)[1].tobytes()).decode()
     return {"jpeg": jpeg, "name": dataset.table.names[label], "score": score, "file": dataset.path(int(row)).name}

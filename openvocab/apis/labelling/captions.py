@@ -21,7 +21,10 @@ _CAPTION_COLUMNS = ("caption", "text", "title")
 
 
 class Captioned(NamedTuple):
-    """file: relative to the images' folder. read: gives the image's bytes, or None if it is missing.
+    """An image that has not been read yet, and its captions.
+
+    file: relative to the images' folder.
+    read: gives the image's bytes, or None if it is missing.
     packed: whether it is in a shard, and so not yet in that folder.
     """
 
@@ -32,6 +35,7 @@ class Captioned(NamedTuple):
 
 
 def input_files(path: Path) -> list[Path]:
+    """List the files that CAPTIONS stands for: itself, or a folder's shards."""
     files = sorted(path.glob("*.tar")) if path.is_dir() else [path]
     if not files or not files[0].exists():
         raise UserError(f"{path} is neither a file of captions nor a folder of .tar shards.")
@@ -98,18 +102,22 @@ def _json_line_pairs(path: Path) -> Iterator[tuple[str, str]]:
             yield str(file), str(each or "")
 
 
+def _find_column(header: list[str], names: tuple[str, ...]) -> int | None:
+    return next((header.index(name) for name in names if name in header), None)
+
+
 def _table_pairs(path: Path) -> Iterator[tuple[str, str]]:
     """Without a header, the columns are the file and the caption."""
     rows = read_rows(path)
     if (first := next(rows, None)) is None:
         return
     header = [cell.strip().lower() for cell in first[1]]
-    named = [
-        header.index(key) for keys in (_FILE_COLUMNS, _CAPTION_COLUMNS) for key in [k for k in keys if k in header][:1]
-    ]
-    file, caption = named if len(named) == 2 else (0, 1)
-    for number, cells in rows if len(named) == 2 else chain([first], rows):
-        if any(cells[len(header) if len(named) == 2 else 2 :]):
+    file, caption = _find_column(header, _FILE_COLUMNS), _find_column(header, _CAPTION_COLUMNS)
+    width = len(header)
+    if file is None or caption is None:
+        file, caption, width, rows = 0, 1, 2, chain([first], rows)
+    for number, cells in rows:
+        if any(cells[width:]):
             raise UserError(f"{path}, line {number}: too many columns. Quote the caption, or name them in a header.")
         if len(cells) <= file or Path(cells[file].strip()).suffix.lower() not in IMAGE_SUFFIXES:
             raise UserError(f"{path}, line {number}: expected an image's file name, a tab or a comma, and a caption.")

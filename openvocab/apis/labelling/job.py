@@ -34,7 +34,14 @@ def label(
     region_thr: float | None = None,
     image_thr: float | None = None,
 ) -> dict[str, int]:
-    """Gives the counts of each stage on rank 0. All ranks must see the folder of `out`."""
+    """Label the images, and write a grounding file and a contact sheet. Gives each stage's counts on rank 0.
+
+    captions: a file of captions, a shard, or a folder of shards.
+    images: the images' folder. The kept images of shards are written there.
+    out: the grounding file. All ranks must see its folder.
+    teacher: any MODEL; OWL-ViT by default.
+    region_thr, image_thr: see `Labeller`; the teacher's by default.
+    """
     inputs = input_files(captions)
     check_not_input(out, *inputs)
     device = join_job(find_launcher(), backend="gloo")  # the ranks only wait for each other

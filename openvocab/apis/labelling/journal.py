@@ -13,7 +13,12 @@ from openvocab.files import atomic_path
 
 
 class Entry(msgspec.Struct):
-    """index: the image's position in the input. records: see `Labeller`."""
+    """The outcome for one image.
+
+    index: the image's position in the input.
+    counts: of what happened to it at each stage.
+    records: its kept captions with their regions, from `Labeller`.
+    """
 
     index: int
     counts: dict[str, int]
@@ -24,7 +29,10 @@ class Entry(msgspec.Struct):
 
 
 class Journal:
-    """Each run of each rank appends to a file of its own, so a kill can cut only a file's last line."""
+    """Keeps entries on disk, so that a job can resume.
+
+    Each run of each rank appends to a file of its own, so a kill can cut only a file's last line.
+    """
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -32,6 +40,7 @@ class Journal:
         self._own = folder / f"{uuid.uuid4().hex}.jsonl"
 
     def append(self, entries: Iterable[Entry]) -> None:
+        """Add entries, in the input's order."""
         with self._own.open("ab") as file:
             file.write(b"".join(msgspec.json.encode(entry) + b"\n" for entry in entries))
 
@@ -44,13 +53,14 @@ class Journal:
                 yield entry
 
     def counts(self) -> Counter[str]:
+        """Sum the counts of all entries."""
         total = Counter[str]()
         for entry in self:
             total.update(entry.counts)
         return total
 
     def write_grounding(self, path: Path, info: dict[str, Any]) -> None:
-        """In MDETR's format, in which each caption of an image is an image record of its own."""
+        """Write all records in MDETR's format, in which each caption of an image is an image record of its own."""
 
         def records() -> Iterator[tuple[int, tuple[Entry, dict[str, Any]]]]:
             return enumerate(((entry, record) for entry in self for record in entry.records), 1)
@@ -78,8 +88,9 @@ def _read(path: Path) -> Iterator[Entry]:
         yield from (msgspec.json.decode(line, type=Entry) for line in file if line.endswith(b"\n"))
 
 
-def _write_list(file: BinaryIO, name: bytes, values: Iterable[Any]) -> None:
+def _write_list(file: BinaryIO, name: bytes, values: Iterable[object]) -> None:
     file.write(b',\n"' + name + b'":[')
     for index, value in enumerate(values):
-        file.write(b"," * (index > 0) + b"\n" + msgspec.json.encode(value))
+        file.write(b",\n" if index else b"\n")
+        file.write(msgspec.json.encode(value))
     file.write(b"]")

@@ -9,9 +9,9 @@ import torch
 import torchvision
 from torch.nn import functional
 
-from openvocab.apis.labelling.teachers import clip_input
+from openvocab.apis.labelling.teachers import Teacher, clip_input
 from openvocab.errors import UserError
-from openvocab.hardware import choose_dtype
+from openvocab.hardware import autocast, choose_dtype
 from openvocab.media.detections import ImageDetections
 from openvocab.text.encoders import ClipTextEncoder
 from openvocab.text.phrases import Phrase, noun_phrases
@@ -19,16 +19,22 @@ from openvocab.text.towers import load_clip
 
 CLIP = "ViT-B-32-quickgelu", "openai"
 _NMS_IOU = 0.5
-_CROPS_A_BATCH = 64
+_CROPS_PER_BATCH = 64
 
 
 class Caption(NamedTuple):
+    """A caption and its noun phrases."""
+
     text: str
     phrases: list[Phrase]
 
 
 class Example(NamedTuple):
-    """counts: of what happened to it at each stage. The labeller adds to them."""
+    """An image to label.
+
+    image: (H, W, 3) uint8 BGR.
+    counts: of what happened to it at each stage. The labeller adds to them.
+    """
 
     image: np.ndarray
     captions: list[Caption]
@@ -36,11 +42,15 @@ class Example(NamedTuple):
 
 
 class Labeller:
-    """region_thr: the least geometric mean of a box's confidence and its crop's similarity to the phrase.
+    """Has a teacher propose boxes for each caption's phrases, and keeps those that CLIP agrees with.
+
+    region_thr: the least geometric mean of a box's confidence and its crop's similarity to the phrase.
     image_thr: the least geometric mean of an image's similarity to its caption and its regions' mean score.
     """
 
-    def __init__(self, teacher: Any, device: torch.device, region_thr: float | None, image_thr: float | None) -> None:
+    def __init__(
+        self, teacher: Teacher, device: torch.device, region_thr: float | None, image_thr: float | None
+    ) -> None:
         self.teacher, self.device, self.dtype = teacher, device, choose_dtype("auto", device)
         self.region_thr = teacher.region_thr if region_thr is None else region_thr
         self.image_thr = teacher.image_thr if image_thr is None else image_thr
@@ -82,9 +92,9 @@ class Labeller:
 
     @torch.inference_mode()
     def _embed_images(self, images: list[np.ndarray]) -> np.ndarray:
-        with torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32):
-            starts = range(0, len(images), _CROPS_A_BATCH)
-            parts = [self.visual(clip_input(images[at : at + _CROPS_A_BATCH], 224, self.device)) for at in starts]
+        with autocast(self.device, self.dtype):
+            starts = range(0, len(images), _CROPS_PER_BATCH)
+            parts = [self.visual(clip_input(images[at : at + _CROPS_PER_BATCH], 224, self.device)) for at in starts]
         return functional.normalize(torch.cat(parts).float()).cpu().numpy()
 
     def _filter(self, example: Example, phrases: list[str], found: ImageDetections) -> list[dict[str, Any]]:
@@ -114,11 +124,7 @@ class Labeller:
                 continue
             regions = [
                 {
-                    "bbox": np.diff(found.boxes[at].reshape(2, 2), axis=0, prepend=0)
-                    .ravel()
-                    .astype(float)
-                    .round(2)
-                    .tolist(),
+                    "bbox": _as_xywh(found.boxes[at]),
                     "tokens_positive": [spans[phrases[found.labels[at]]]],
                     "score": round(float(scores[at]), 4),
                     "confidence": round(float(found.scores[at]), 4),
@@ -128,3 +134,8 @@ class Labeller:
             counts.update({"captions kept": 1, "boxes kept": len(regions)})
             records.append({"caption": caption.text, "score": round(score, 4), "regions": regions})
         return records
+
+
+def _as_xywh(box: np.ndarray) -> list[float]:
+    x1, y1, x2, y2 = box
+    return np.array([x1, y1, x2 - x1, y2 - y1], float).round(2).tolist()

@@ -1,7 +1,7 @@
 """The detectors that propose boxes for phrases."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -12,7 +12,7 @@ from torchvision.ops import box_convert
 
 from openvocab.apis.opening import open_backend
 from openvocab.downloads import fetching
-from openvocab.hardware import choose_dtype
+from openvocab.hardware import autocast, choose_dtype
 from openvocab.inference.predictor import Predictor
 from openvocab.media.detections import ImageDetections
 from openvocab.text.cache import EmbeddingCache
@@ -25,13 +25,22 @@ def clip_input(images: Sequence[np.ndarray], size: int, device: torch.device) ->
     """BGR images, each stretched to a square and normalised as CLIP's inputs are."""
     squares = [np.asarray(Image.fromarray(each).resize((size, size), Image.Resampling.BICUBIC)) for each in images]
     pixels = torch.from_numpy(np.stack(squares)).to(device).flip(3) / 255
-    return ((pixels - pixels.new_tensor(OPENAI_DATASET_MEAN)) / pixels.new_tensor(OPENAI_DATASET_STD)).permute(
-        0, 3, 1, 2
-    )
+    normalised = (pixels - pixels.new_tensor(OPENAI_DATASET_MEAN)) / pixels.new_tensor(OPENAI_DATASET_STD)
+    return normalised.permute(0, 3, 1, 2)
 
 
-class ModelTeacher:
-    """Any MODEL. The thresholds are the paper's."""
+class Teacher(Protocol):
+    """Proposes boxes for phrases. Its thresholds are the defaults of `Labeller`."""
+
+    region_thr: float
+    image_thr: float
+
+    def detect(self, images: Sequence[np.ndarray], phrases: Sequence[list[str]]) -> list[ImageDetections]:
+        """Give each BGR image's boxes for its own phrases, which the labels index."""
+
+
+class ModelTeacher(Teacher):
+    """Any MODEL as the teacher. The thresholds are the paper's."""
 
     region_thr, image_thr = 0.3, 0.3
 
@@ -39,7 +48,6 @@ class ModelTeacher:
         self.predictor = Predictor(open_backend(model, str(device)), score_thr=0.1)
 
     def detect(self, images: Sequence[np.ndarray], phrases: Sequence[list[str]]) -> list[ImageDetections]:
-        """Each image's boxes for its own phrases, which the labels index."""
         found: list[ImageDetections] = []
         for image, own in zip(images, phrases, strict=True):
             self.predictor.set_vocabulary(Vocabulary.of(own))
@@ -47,8 +55,8 @@ class ModelTeacher:
         return found
 
 
-class OwlVitTeacher:
-    """Its confidences are low, so its thresholds are too; docs/labelling.md says how they were chosen."""
+class OwlVitTeacher(Teacher):
+    """OWL-ViT as the teacher. Its confidences are low, so its thresholds are too; see docs/labelling.md."""
 
     region_thr, image_thr = 0.19, 0.23
     score_thr = 0.08
@@ -58,7 +66,7 @@ class OwlVitTeacher:
 
         with fetching(f"{OWL_VIT} from the Hugging Face hub"):
             self.tokenizer = AutoTokenizer.from_pretrained(OWL_VIT)
-            self.model: Any = OwlViTForObjectDetection.from_pretrained(OWL_VIT).eval().to(device)
+            self.model = OwlViTForObjectDetection.from_pretrained(OWL_VIT).eval().to(device)
         self.device, self.dtype, self.cache = device, choose_dtype("auto", device), EmbeddingCache(OWL_VIT)
 
     def _encode(self, phrases: list[str]) -> np.ndarray:
@@ -72,10 +80,9 @@ class OwlVitTeacher:
     @torch.inference_mode()
     def detect(self, images: Sequence[np.ndarray], phrases: Sequence[list[str]]) -> list[ImageDetections]:
         model, found = self.model, []
-        with torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32):
-            maps = model.image_embedder(clip_input(images, model.config.vision_config.image_size, self.device))[
-                0
-            ].float()
+        inputs = clip_input(images, model.config.vision_config.image_size, self.device)
+        with autocast(self.device, self.dtype):
+            maps = model.image_embedder(inputs)[0].float()
         tokens = maps.flatten(1, 2)
         all_boxes = box_convert(model.box_predictor(tokens, maps), "cxcywh", "xyxy").clamp(0, 1)
         for image, own, own_tokens, boxes in zip(images, phrases, tokens, all_boxes, strict=True):

@@ -28,7 +28,7 @@ def test_results_are_supervisions_best_first_and_inside_the_image(detector):
     assert detector([]) == []
 
 
-def test_every_kind_of_picture_gives_the_boxes_of_the_upright_one(detector, tmp_path):
+def test_every_kind_of_image_gives_the_boxes_of_the_upright_one(detector, tmp_path):
     upright, grey, exif = Image.fromarray(IMAGE[..., ::-1]), IMAGE[..., 0], Image.Exif()
     exif[0x0112] = 6
     kinds = {
@@ -50,21 +50,21 @@ def test_every_kind_of_picture_gives_the_boxes_of_the_upright_one(detector, tmp_
 
 
 @pytest.mark.parametrize("engine", ["torch", "auto"])
-def test_the_order_of_prompts_and_pictures_changes_nothing(model_file, engine):
-    prompts, pictures = ["cat", "dog", "red bus", "cup"], [IMAGE, picture(200, 120, 1), picture(90, 200, 2)]
+def test_the_order_of_prompts_and_images_changes_nothing(model_file, engine):
+    prompts, images = ["cat", "dog", "red bus", "cup"], [IMAGE, picture(200, 120, 1), picture(90, 200, 2)]
     detector = Detector(model_file, prompts, engine=engine)
-    expected = [detector(each) for each in pictures]
+    expected = [detector(each) for each in images]
     detector.set_prompts(prompts[::-1])
-    for found, alone in zip(detector(pictures[::-1])[::-1], expected, strict=True):
+    for found, alone in zip(detector(images[::-1])[::-1], expected, strict=True):
         found.class_id = 3 - found.class_id
         assert_same_detections(found, alone, pixels=0, score=0)
 
 
-def test_a_batch_gives_what_single_pictures_do(model_file):
-    detector, pictures = Detector(model_file, engine="torch", precision="fp32"), [picture(99, 99, s) for s in range(3)]
-    expected = detector(pictures)
+def test_a_batch_gives_what_single_images_do(model_file):
+    detector, images = Detector(model_file, engine="torch", precision="fp32"), [picture(99, 99, s) for s in range(3)]
+    expected = detector(images)
     detector.predictor.backend.batch_size = 8
-    for found, alone in zip(detector(pictures), expected, strict=True):
+    for found, alone in zip(detector(images), expected, strict=True):
         assert_same_detections(found, alone, pixels=0.05)
 
 

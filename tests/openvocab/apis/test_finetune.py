@@ -3,11 +3,14 @@ import pytest
 import torch
 
 from openvocab import Detector
+from openvocab.apis.finetuning import job
 from openvocab.apis.finetuning.job import choose_splits
+from openvocab.apis.opening import open_torch_backend
 from openvocab.data.dataset import open_dataset
 from openvocab.data.results import Results
 from openvocab.data.table import AnnotationTable, Faults
 from openvocab.errors import UserError
+from openvocab.evaluation.evaluator import Evaluator
 from openvocab.evaluation.mistakes import best_threshold, match
 from openvocab.models.loading import load_model
 from tests import datasets
@@ -65,6 +68,19 @@ def test_full_mode_trains_masks_and_its_config_repeats_the_run(tmp_path, data, c
     assert (first.classes, first.config["masks"], first.config["input_size"]) == (NAMES, True, 64)
     assert "earlier run" in refused("finetune", start, data, "--work-dir", "work_dirs/set-full")
     assert "inside the dataset" in refused("finetune", start, data, "--work-dir", data / "run")
+
+
+def test_the_report_has_the_final_models_outcome_from_a_single_pass(tmp_path, shapes, model_file, cli, monkeypatch):
+    passes, reports, detect = [], [], Evaluator.detect
+    monkeypatch.setattr(Evaluator, "detect", lambda *args, **kwargs: passes.append(1) or detect(*args, **kwargs))
+    monkeypatch.setattr(job, "write_report", lambda *args: reports.append(args))
+    assert cli("finetune", model_file, shapes, "--epochs", 1, "--size", 64, "--work-dir", tmp_path)[0] == 0
+    assert len(passes) == 2  # before and after
+    *_, (evaluator,), _, (after,) = reports[0]
+    results = evaluator.detect_all(open_torch_backend(tmp_path / "model.safetensors"))
+    assert len(results.scores)
+    np.testing.assert_allclose(np.sort(after.results.scores), np.sort(results.scores), atol=1e-5)
+    assert after.scores.metrics == pytest.approx(evaluator.score([results]).metrics, abs=1e-4)
 
 
 def test_a_config_starts_from_scratch(tmp_path, data, shapes, cli, refused):

@@ -12,12 +12,12 @@ from openvocab.errors import UserError
 from tests.builders import assert_same_detections, picture, save_lively, yolo_config
 from tests.onnx_operators import TENSORRT_OPERATORS
 
-PICTURES = [picture(1280, 720), picture(333, 500, 1)]
+IMAGES = [picture(1280, 720), picture(333, 500, 1)]
 PROMPTS = [["cat", "kitten"], "dog", "red bus"]
 
 
 def reference(model, prompts):
-    return Detector(model, prompts, square=True, engine="torch", precision="fp32")(PICTURES)
+    return Detector(model, prompts, square=True, engine="torch", precision="fp32")(IMAGES)
 
 
 @pytest.mark.parametrize(
@@ -37,11 +37,11 @@ def test_a_baked_export_gives_pytorchs_detections(tmp_path, cli, version, name, 
     assert exported.names == ["cat", "dog", "red bus"]
     for batch_size in (1, 2):
         exported.predictor.backend.batch_size = batch_size
-        for found, expected in zip(exported(PICTURES), reference(model, PROMPTS), strict=True):
+        for found, expected in zip(exported(IMAGES), reference(model, PROMPTS), strict=True):
             assert_same_detections(found, expected)
             assert np.mean(found.mask[0] != expected.mask[0]) < 1e-3
     exported.predictor.score_thr = 1
-    assert len(exported(PICTURES[0])) == 0
+    assert len(exported(IMAGES[0])) == 0
     with pytest.raises(UserError, match="baked in, and lacks 'cup'"):
         exported.set_prompts(["cup"])
     if name == "a.onnx":
@@ -58,9 +58,9 @@ def test_an_export_takes_new_prompts_without_torch(tmp_path, cli, monkeypatch, v
     exported = Detector(tmp_path / name, prompt_lists[0], precision="fp32")
     for prompts, own in zip(prompt_lists, expected, strict=True):
         exported.set_prompts(prompts)
-        assert_same_detections(exported(PICTURES[0])[:50], own[0][:50])
+        assert_same_detections(exported(IMAGES[0])[:50], own[0][:50])
 
-    cv2.imwrite(str(tmp_path / "a.png"), PICTURES[0])
+    cv2.imwrite(str(tmp_path / "a.png"), IMAGES[0])
     script = """
 import sys
 sys.addaudithook(lambda event, _: event in ("socket.connect", "socket.getaddrinfo") and sys.exit(event))
@@ -79,7 +79,7 @@ def test_int8_prints_the_ap_before_and_after(tmp_path, model_file, shapes, cli):
     assert status == 0
     assert "AP on 9 images" in output
     assert "QuantizeLinear" in {node.op_type for node in onnx.load(tmp_path / "a.onnx").graph.node}
-    assert len(Detector(tmp_path / "a.onnx")(PICTURES[0]))
+    assert len(Detector(tmp_path / "a.onnx")(IMAGES[0]))
 
 
 def test_a_missing_extra_says_what_to_install(tmp_path, model_file, refused, monkeypatch):

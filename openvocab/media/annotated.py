@@ -1,34 +1,17 @@
-"""What `predict` writes: a line of JSON for each frame, and annotated images and videos."""
+"""Writing annotated copies of images and videos."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from itertools import count
 from pathlib import Path
-from typing import Any
+from types import TracebackType
 
 import cv2
 import numpy as np
 
 from openvocab.errors import UserError
-from openvocab.files import atomic_path
-from openvocab.media.detections import ImageDetections
+from openvocab.files import atomic_path, numbered
 from openvocab.media.images import comparable_name, write_image
 from openvocab.media.sources import Source
-
-
-def record(
-    source: Source, frame: int, image: np.ndarray, found: ImageDetections, names: Sequence[str]
-) -> dict[str, Any]:
-    columns = zip(found.labels.tolist(), found.scores.tolist(), found.boxes.tolist(), strict=True)
-    detections = [
-        {"label": label, "prompt": names[label], "score": round(score, 5), "box": [round(side, 2) for side in box]}
-        for label, score, box in columns
-    ]
-    if found.masks is not None:
-        for detection, mask in zip(detections, found.masks.to_coco_rle(), strict=True):
-            detection["mask"] = mask
-    height, width = image.shape[:2]
-    return {"source": source.name, "frame": frame, "width": width, "height": height, "detections": detections}
 
 
 class AnnotatedMediaWriter:
@@ -42,32 +25,38 @@ class AnnotatedMediaWriter:
         self._video, self._source, self._writer = ExitStack(), Source(""), cv2.VideoWriter()
 
     def free_path(self, source: Source, tag: str = "") -> Path:
+        """Reserve a path that is named after the source, with `tag` after its stem."""
         path = Path(f"camera{source.name}" if source.camera else source.name)
-        suffix = ".mp4" if source.is_video else path.suffix if path.suffix.lower() in (".png", ".jpeg") else ".jpg"
-        names = (f"{path.stem}{tag}{f'-{number}' * (number > 1)}{suffix}" for number in count(1))
+        suffix = path.suffix if path.suffix.lower() in (".png", ".jpeg") else ".jpg"
+        if source.is_video:
+            suffix = ".mp4"
+        names = (stem + suffix for stem in numbered(path.stem + tag))
         name = next(name for name in names if comparable_name(name) not in self._taken)
         self._taken.add(comparable_name(name))
         return self.folder / name
 
-    def add(self, source: Source, picture: np.ndarray) -> None:
+    def add(self, source: Source, image: np.ndarray) -> None:
+        """Write an annotated image, or a video's next frame. A video ends when the next one starts."""
         if not source.is_video:
-            write_image(self.free_path(source), picture)
+            write_image(self.free_path(source), image)
             return
         if source is not self._source:
             self._video.close()
             self._source = source
-            self._writer = self._video.enter_context(_video_file(self.free_path(source), source.rate, picture))
-        self._writer.write(picture)
+            self._writer = self._video.enter_context(_video_file(self.free_path(source), source.rate, image))
+        self._writer.write(image)
 
     def __enter__(self) -> "AnnotatedMediaWriter":
         return self
 
-    def __exit__(self, *error: Any) -> None:
-        self._video.__exit__(*error)
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        self._video.__exit__(kind, error, traceback)
 
 
 @contextmanager
-def _video_file(path: Path, rate: float, first: np.ndarray) -> Iterator[Any]:
+def _video_file(path: Path, rate: float, first: np.ndarray) -> Iterator[cv2.VideoWriter]:
     with atomic_path(path) as partial:
         writer = cv2.VideoWriter(str(partial.absolute()), cv2.VideoWriter.fourcc(*"mp4v"), rate, first.shape[1::-1])
         try:

@@ -1,0 +1,69 @@
+"""`openvocab evaluate` and `openvocab score`: a model's or a results file's metrics on a dataset."""
+
+from pathlib import Path
+
+from openvocab.apis.opening import open_backend
+from openvocab.data.dataset import open_dataset
+from openvocab.data.results import read_results
+from openvocab.evaluation import metrics
+from openvocab.evaluation.evaluator import Evaluator
+from openvocab.evaluation.metrics import Scores
+from openvocab.evaluation.protocols import choose_protocol
+from openvocab.files import check_not_input, write_json
+
+_IMAGES_WORTH_CONVERTING = 30
+
+
+def evaluate(
+    model: str,
+    data: Path,
+    images: Path | None = None,
+    split: str | None = None,
+    protocol: str | None = None,
+    out: Path | None = None,
+    results: str | None = None,
+    size: int | None = None,
+    device: str | None = None,
+    precision: str = "fp32",
+    engine: str = "auto",
+) -> tuple[Scores, str]:
+    """Run a model over a dataset. Gives its scores and the name of their protocol.
+
+    data, images, split: the dataset, as for `open_dataset`.
+    protocol: a name, or None for the dataset's usual one.
+    out: where to write the metrics.
+    results: where to write the detections, in COCO's format.
+    size: the input's long side; the model's own by default.
+    device, precision, engine: as for `open_backend`.
+    """
+    dataset = open_dataset(data.absolute(), images and images.absolute(), split)
+    for output in (out, results):
+        check_not_input(output, model, data, dataset.table.source)
+    evaluator = Evaluator(dataset, protocol, results)
+    backend = open_backend(model, device, precision, engine, convert=len(dataset) >= _IMAGES_WORTH_CONVERTING)
+    scores = evaluator.score([evaluator.detect_all(backend, size)])
+    if out:
+        write_json(out, scores.metrics)
+    return scores, evaluator.protocol.name
+
+
+def score(
+    results: Path,
+    data: Path,
+    split: str | None = None,
+    protocol: str | None = None,
+    out: Path | None = None,
+    iou_type: str = "bbox",
+) -> tuple[Scores, str]:
+    """Score a results file in COCO's format. Gives the scores and the name of their protocol.
+
+    data, split, protocol, out: as for `evaluate`.
+    iou_type: "bbox" to score the boxes, or "segm" to score the masks.
+    """
+    table = open_dataset(data.absolute(), split=split).table
+    check_not_input(out, results, data, table.source)
+    chosen = choose_protocol(protocol, table)
+    scores = metrics.score(table, read_results(results, table, iou_type == "segm"), chosen, (iou_type,))
+    if out:
+        write_json(out, scores.metrics)
+    return scores, chosen.name
