@@ -52,7 +52,7 @@ setup(
         "msgspec>=0.19",
         "numpy>=2",
         "onnx>=1.18",
-        "onnxruntime>=1.22",
+        "onnxruntime>=1.32",  # up to at least 1.30, our graphs fail on an image without candidates
         "open_clip_torch>=3.2",
         "opencv-python>=4.11",
         "pillow>=11.3",  # AVIF

@@ -76,6 +76,8 @@ def _hide_warnings() -> None:
     """Hide the warnings of our dependencies that users can do nothing about, or need not."""
     for category in (FutureWarning, DeprecationWarning):
         warnings.filterwarnings("ignore", category=category, module=r"(mmengine|mmcv|mmdet|mmyolo|torch\.jit)\.")
+    # Backslashes in MMDetection's docstrings, when its installer did not compile it.
+    warnings.filterwarnings("ignore", category=SyntaxWarning, module=r".*\bmm(engine|cv|det|yolo)\b")
     for message in (
         "torch.meshgrid: in an upcoming release",
         "Setting (OMP|MKL)_NUM_THREADS environment variable",  # to 1 for each rank, as torchrun does

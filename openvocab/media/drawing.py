@@ -1,7 +1,7 @@
 """Detections as `supervision` holds them, and drawn on their image."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import cv2
 import numpy as np
@@ -26,10 +26,11 @@ def draw(image: np.ndarray, found: ImageDetections, names: Sequence[str], score_
     """A copy of the BGR image with the detections above `score_thr`. An annotation's score of 1 is not shown."""
     import supervision
 
-    detections = as_detections(found, names)[np.flatnonzero(found.scores > score_thr)[::-1]]  # the best on top
+    rows = np.flatnonzero(found.scores > score_thr)[::-1]  # the best on top
+    detections = cast("Detections", as_detections(found, names)[rows])
     texts = [
-        name if score == 1 else f"{name} {score:.2f}"
-        for name, score in zip(detections.data["class_name"], detections.confidence, strict=True)
+        names[label] if score == 1 else f"{names[label]} {score:.2f}"
+        for label, score in zip(found.labels[rows], found.scores[rows], strict=True)
     ]
     canvas = image.copy()
     if found.masks is not None:
