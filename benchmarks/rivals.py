@@ -15,7 +15,7 @@ from openvocab.loading.regions import usable_regions
 from openvocab.models.building import build_detector
 from openvocab.models.model_file import SavedModel
 from openvocab.text.vocabulary import prompts_of_synonyms
-from tests.builders import picture
+from tests.builders import random_image
 
 PROMPTS = [prompts_of_synonyms([name])[0] for name in class_list("lvis_v1")]
 
@@ -33,7 +33,7 @@ def import_ultralytics():
 
 def scene(width=640, height=640, seed=0):
     noise = np.random.default_rng(seed).integers(0, 16, (height, width, 3), np.uint8)
-    return picture(width, height, seed) // 16 * 15 + noise
+    return random_image(width, height, seed) // 16 * 15 + noise
 
 
 def our_config(size="s", version="v2"):

@@ -84,15 +84,12 @@ class FoldedEdaDet(FoldedDetector):
         count = log_map.shape[1] - (0 if self.background_text is None else len(self.background_text))
         return proposals, log_map[:, :count], log_map[:, count:]
 
-    def _score(
-        self, pixels: Tensor, vocabulary: dict[str, Tensor], score_thr: Tensor | None
-    ) -> tuple[Proposals, Tensor]:
-        """The proposals and their (B, Q, P) scores. score_thr: as in `Classifier.detection_scores`."""
-        proposals, log_map, _ = self._log_maps(pixels, vocabulary)
+    def _score(self, proposals: Proposals, log_map: Tensor, score_thr: Tensor | None) -> Tensor:
+        """The proposals' (B, Q, P) scores. score_thr: as in `Classifier.detection_scores`."""
         objectness = proposals.objectness.sigmoid() ** self.objectness_power
         if self.classifier is None:
-            return proposals, objectness[..., None] + 0 * log_map
-        return proposals, self.classifier.detection_scores(log_map, proposals.corners(), objectness, score_thr)
+            return objectness[..., None] + 0 * log_map
+        return self.classifier.detection_scores(log_map, proposals.corners(), objectness, score_thr)
 
     def _regions(self, pixels: Tensor, proposals: Proposals, images: Tensor, rows: Tensor) -> list[Tensor]:
         """The boxes of the chosen proposals, and with masks their coefficients and the prototypes."""
@@ -105,22 +102,30 @@ class FoldedEdaDet(FoldedDetector):
     def forward(self, pixels: Tensor, vocabulary: dict[str, Tensor], score_thr: Tensor) -> Candidates:
         if torch.jit.is_tracing() and not self.proposer.exportable:
             raise UserError(f"A model with an {type(self.proposer).__name__} can't be exported.")
-        proposals, scores = self._score(pixels, vocabulary, score_thr)
+        proposals, log_map, _ = self._log_maps(pixels, vocabulary)
+        return self._candidates(pixels, proposals, log_map, score_thr)
+
+    def _candidates(self, pixels: Tensor, proposals: Proposals, log_map: Tensor, score_thr: Tensor) -> Candidates:
+        scores = self._score(proposals, log_map, score_thr)
         images, rows, labels = places = (scores > score_thr).nonzero().unbind(1)
         return Candidates(images, labels, scores[places], *self._regions(pixels, proposals, images, rows))
 
     def forward_dense(
         self, pixels: Tensor, vocabulary: dict[str, Tensor], score_thr: Tensor, count: int
     ) -> DenseCandidates:
-        proposals, scores = self._score(pixels, vocabulary, None)
+        proposals, log_map, _ = self._log_maps(pixels, vocabulary)
+        scores = self._score(proposals, log_map, None)
         best, pairs = scores.where(scores > score_thr, 0).flatten(1).topk(min(count, scores[0].numel()))
         images, prompts = torch.arange(len(pixels), device=pixels.device)[:, None], scores.shape[2]
         return DenseCandidates(pairs % prompts, best, *self._regions(pixels, proposals, images, pairs // prompts))
 
-    def class_map(self, pixels: Tensor, vocabulary: dict[str, Tensor]) -> Tensor:
+    def forward_with_class_map(
+        self, pixels: Tensor, vocabulary: dict[str, Tensor], score_thr: Tensor
+    ) -> tuple[Candidates, Tensor]:
         if self.classifier is None or not self.classifier.has_class_map():
             raise UserError("A class map needs dense alignment, which this EdaDet lacks. Leave out --maps.")
-        _, prompts, background = self._log_maps(pixels, vocabulary)
+        proposals, prompts, background = self._log_maps(pixels, vocabulary)
         size = [side // 4 for side in pixels.shape[1:3]]
         labels = nn.functional.interpolate(torch.cat([prompts, background], 1), size, mode="bilinear").argmax(1)
-        return labels.masked_fill(labels >= prompts.shape[1], -1)
+        class_map = labels.masked_fill(labels >= prompts.shape[1], -1)
+        return self._candidates(pixels, proposals, prompts, score_thr), class_map

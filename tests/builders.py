@@ -71,7 +71,7 @@ def edadet_config(classifier=None, **changes):
 
 
 def lively(config, seed=0):
-    """Random weights whose outputs vary with the picture and the prompts, and give some high scores."""
+    """Random weights whose outputs vary with the image and the prompts, and give some high scores."""
     torch.manual_seed(seed)
     model = build_detector(config)
     with torch.no_grad():
@@ -86,7 +86,9 @@ def lively(config, seed=0):
         for norm in model.modules():
             if isinstance(norm, torch.nn.BatchNorm2d):
                 norm.momentum = 1.0
-        images = torch.from_numpy(np.stack([picture(128, 128, each) for each in range(4)])).permute(0, 3, 1, 2) / 255
+        images = (
+            torch.from_numpy(np.stack([random_image(128, 128, each) for each in range(4)])).permute(0, 3, 1, 2) / 255
+        )
         text = torch.from_numpy(model.text_encoder.embed(["cat", "dog", "red bus"]))
         embeddings = torch.nn.functional.pad(text, (0, model.learned.width)).expand(4, -1, -1)
         levels = model.train().predictions(images, embeddings).logits.split([256, 64, 16], 1)
@@ -96,7 +98,7 @@ def lively(config, seed=0):
     return model.eval()
 
 
-def picture(width, height, seed=0):
+def random_image(width, height, seed=0):
     """Flat rectangles, BGR."""
     random = np.random.default_rng(seed)
     image = np.full((height, width, 3), 128, np.uint8)
@@ -109,7 +111,7 @@ def picture(width, height, seed=0):
 
 
 def make_batch(pixels, targets, prompts, **changes):
-    """pixels: (B, H, W, 3) RGB. targets: rows of picture, label and xyxy. Every picture has prompts 0, 1, ..."""
+    """pixels: (B, H, W, 3) RGB. targets: rows of image, label and xyxy. Every image has prompts 0, 1, ..."""
     pixels, targets = torch.as_tensor(pixels), torch.as_tensor(targets, dtype=torch.float32).reshape(-1, 6)
     count, owners = len(pixels), targets[:, 0].long()
     return (

@@ -8,7 +8,7 @@ import numpy as np
 import yaml
 
 from openvocab.files import class_list
-from tests.builders import picture
+from tests.builders import random_image
 
 SIZE = (96, 64)
 
@@ -26,7 +26,7 @@ def detection(images_folder, names, count=4, seed=0):
     categories = [{"id": 3 * index + 2, "name": name} for index, name in enumerate(names)]
     images, annotations = [], []
     for index in range(count):
-        cv2.imwrite(str(images_folder / f"{index}.jpg"), picture(*SIZE, seed=index))
+        cv2.imwrite(str(images_folder / f"{index}.jpg"), random_image(*SIZE, seed=index))
         images.append({"id": 10 + index, "file_name": f"{index}.jpg", "width": SIZE[0], "height": SIZE[1]})
         for _ in range(3):
             x, y, w, h = *random.integers(0, 24, 2).tolist(), *random.integers(20, 40, 2).tolist()

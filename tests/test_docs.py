@@ -14,7 +14,7 @@ from openvocab.engine import jobs
 from openvocab.files import CONFIGS
 from openvocab.media.images import write_image
 from tests import datasets
-from tests.builders import edadet_config, picture, save_lively
+from tests.builders import edadet_config, random_image, save_lively
 from tests.shared import ROOT
 from tests.test_configs import shorten, shrink
 
@@ -42,7 +42,7 @@ def users_folder(tmp_path, monkeypatch, shapes, model_file):
     shutil.copy(model_file, "yolo-world-v2-s")
     shutil.copytree(shapes, "my_dataset")
     for name in ("street.jpg", "photos/a.jpg"):
-        write_image(tmp_path / name, picture(160, 120))
+        write_image(tmp_path / name, random_image(160, 120))
     (tmp_path / "prompts.txt").write_text("red square\ndog\n")
     return tmp_path
 

@@ -30,11 +30,11 @@ def test_a_neck_a_format_and_a_detector_come_from_another_package(tmp_path, shap
     options += ["train_cfg.max_epochs=1", "train_dataloader.total_batch_size=2"]
     commands = [["inspect", "boxes.csv", "--out", "counts.json"]]
     for name in ("excited", "grid"):
-        picture, model = str(shapes / "novel.png"), f"{name}/model.safetensors"
+        image, model = str(shapes / "novel.png"), f"{name}/model.safetensors"
         commands += [
             ["train", str(EXAMPLE / f"{name}.py"), "--work-dir", name, "--cfg-options", *options],
             ["export", model, "--out", f"{name}.onnx", "--prompts", "thing 0"],
-            ["predict", f"{name}.onnx", picture, "--score-thr", "0", "--out", f"{name}.jsonl"],
+            ["predict", f"{name}.onnx", image, "--score-thr", "0", "--out", f"{name}.jsonl"],
         ]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), str(EXAMPLE)])}
     subprocess.run([sys.executable, "-c", SCRIPT.format(commands)], cwd=tmp_path, env=environment, check=True)

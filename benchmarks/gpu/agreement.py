@@ -10,7 +10,7 @@ from benchmarks.gpu.setup import save_model, short_run, small_models
 from openvocab import Detector
 from openvocab.engine import jobs
 from openvocab.files import read_json
-from tests.builders import assert_same_detections, picture
+from tests.builders import assert_same_detections, random_image
 
 # Adam would turn rounding errors in tiny gradients into whole steps.
 _SMALL_STEPS = {"optim_wrapper.optimizer": {"type": "SGD", "lr": 1e-4, "weight_decay": 0}}
@@ -40,7 +40,7 @@ def check_compile(setup):
 
 def check_detections(setup):
     torch.backends.cudnn.allow_tf32 = False
-    images = [picture(300, 200, seed) for seed in range(3)]
+    images = [random_image(300, 200, seed) for seed in range(3)]
     for name, config in small_models().items():
         model, shared = save_model(setup, config), {"engine": "torch", "score_thr": 0.01}
         expected = Detector(model, device="cpu", precision="fp32", **shared)(images)

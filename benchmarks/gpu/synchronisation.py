@@ -13,7 +13,7 @@ from mmengine.hooks import Hook
 from benchmarks.gpu.setup import short_run, small_models
 from openvocab import Detector
 from openvocab.engine import jobs
-from tests.builders import picture
+from tests.builders import random_image
 
 _WATCHED_STEPS = range(2, 5)  # after the warm-up, and before the end of the epoch is logged
 
@@ -23,7 +23,7 @@ def check_synchronisation(setup):
         with _recording_syncs(setup) as places:
             torch.ones(1, device="cuda").item()
         assert places, "PyTorch does not report synchronisations, so this check would pass whatever happens."
-    images, passed = [picture(300, 200, seed) for seed in range(2)], []
+    images, passed = [random_image(300, 200, seed) for seed in range(2)], []
     for name, model in small_models().items():
         config = short_run(setup, model, {"optim_wrapper.precision": setup.precision})
         runner, watcher = jobs.build_runner(config, setup.folder / name, setup.device), _StepWatcher(setup)

@@ -56,8 +56,10 @@ class FoldedDetector(nn.Module):
         """Run the heavy layers in `dtype`. Embeddings, scores and boxes stay in float32."""
         raise NotImplementedError
 
-    def class_map(self, pixels: Tensor, vocabulary: dict[str, Tensor]) -> Tensor:
-        """(B, h, w) each place's best prompt, or -1 for none."""
+    def forward_with_class_map(
+        self, pixels: Tensor, vocabulary: dict[str, Tensor], score_thr: Tensor
+    ) -> tuple[Candidates, Tensor]:
+        """Give the result of `forward`, and a (B, h, w) map of each place's best prompt, or -1 for none."""
         raise UserError("This model has no class map. Leave out --maps.")
 
 

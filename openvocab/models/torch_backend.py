@@ -107,8 +107,9 @@ class TorchBackend(Backend):
     def run_with_class_map(
         self, pixels: np.ndarray, vocabulary: FoldedVocabulary, score_thr: float
     ) -> tuple[Candidates, np.ndarray]:
-        class_map = self.network.class_map(self.from_numpy(pixels), vocabulary)
-        return self.run(pixels, vocabulary, score_thr), self.to_numpy(class_map)
+        inputs = self.from_numpy(pixels), vocabulary, torch.tensor(float(score_thr))
+        candidates, class_map = self.network.forward_with_class_map(*inputs)
+        return candidates, self.to_numpy(class_map)
 
     def suppress(self, boxes: Tensor, scores: Tensor, labels: Tensor, iou: float) -> Tensor:
         return self.from_numpy(

@@ -19,7 +19,7 @@ from tests.builders import (
     edadet_config,
     lively,
     make_batch,
-    picture,
+    random_image,
     save_lively,
     write_config,
 )
@@ -33,7 +33,9 @@ OBJECT_LEVEL = {"type": "ObjectClassifier", "own_layers": 2}
 def losses_of(config, targets=TARGETS, prompts=("cat", "dog")):
     model = lively(config).train()
     model.prepare_training(prompts, torch.device("cpu"))
-    return model, model(make_batch(np.stack([picture(128, 128, 0), picture(128, 128, 1)]), targets, len(prompts)))
+    return model, model(
+        make_batch(np.stack([random_image(128, 128, 0), random_image(128, 128, 1)]), targets, len(prompts))
+    )
 
 
 @pytest.mark.parametrize(
@@ -66,7 +68,7 @@ def test_a_step_has_the_same_gradient_however_it_is_split_into_batches(extra_thr
     config["proposer"] |= {"loss": {"extra_thr": extra_thr}}
     model = lively(config)  # in eval mode, without dropout and batch statistics
     model.prepare_training(["cat", "dog"], torch.device("cpu"))
-    pixels, targets = np.stack([picture(128, 128, seed) for seed in range(4)]), np.array(TARGETS)
+    pixels, targets = np.stack([random_image(128, 128, seed) for seed in range(4)]), np.array(TARGETS)
 
     def gradient(size):
         model.zero_grad()
@@ -127,7 +129,7 @@ def edadet_file(tmp_path_factory):
 
 
 def test_folded_detections_are_objectness_times_the_best_class_s_score(edadet_file):
-    model, image, prompts = lively(edadet_config(masks=True)), picture(128, 128), [f"thing {n}" for n in range(50)]
+    model, image, prompts = lively(edadet_config(masks=True)), random_image(128, 128), [f"thing {n}" for n in range(50)]
     model.prepare_training(prompts, torch.device("cpu"))
     batch = make_batch(image[None, ..., ::-1].copy(), [], len(prompts))
     with torch.no_grad():
@@ -144,7 +146,7 @@ def test_folded_detections_are_objectness_times_the_best_class_s_score(edadet_fi
 
 
 def test_a_single_prompt_competes_with_the_background_and_nothing_may_pass(edadet_file):
-    image = picture(200, 90)
+    image = random_image(200, 90)
     assert len(Detector(edadet_file, "cat", score_thr=0)(image)) > 0
     assert len(Detector(edadet_file, "cat", score_thr=0.25)(image)) == 0
 
@@ -156,7 +158,7 @@ def file_with_ragged_masks(tmp_path_factory):
     model = lively(config)
     with torch.no_grad():
         model.proposer.detr.bbox_head.reg_branches[0][-1].bias[2:] += 2
-        proposals = model.proposer(make_batch(picture(128, 128)[None], [], 1).images())
+        proposals = model.proposer(make_batch(random_image(128, 128)[None], [], 1).images())
         model.mask_head.smooth[-1].bias -= model.mask_head(proposals.queries, proposals.stages)[1].mean((0, 2, 3))
     SavedModel(config, model.state_dict()).write(path)
     return path
@@ -173,7 +175,7 @@ def test_an_onnx_export_gives_pytorch_s_detections_at_any_batch_size(file_with_r
     backend, prompts = open_torch_backend(file_with_ragged_masks), [f"thing {n}" for n in range(3 if baked else 60)]
     path = export(backend, tmp_path / "a.onnx", Vocabulary.of(prompts) if baked else None, standalone=baked)[-1]
     assert {node.op_type for node in onnx.load(path).graph.node} <= TENSORRT_OPERATORS
-    images = [picture(1280, 720), picture(333, 500)]
+    images = [random_image(1280, 720), random_image(333, 500)]
     expected = Detector(file_with_ragged_masks, prompts, score_thr=1e-5, precision="fp32", square=True)(images)
     exported = Detector(path, prompts, score_thr=1e-5, square=True)
     exported.predictor.backend.batch_size = 2
@@ -187,7 +189,7 @@ def test_an_onnx_export_gives_pytorch_s_detections_at_any_batch_size(file_with_r
 
 
 def test_class_maps_are_saved_beside_the_boxes(edadet_file, model_file, tmp_path, cli, refused):
-    write_image(tmp_path / "a.png", picture(200, 90))
+    write_image(tmp_path / "a.png", random_image(200, 90))
     arguments = [tmp_path / "a.png", "--maps", "--save-dir", tmp_path / "out", "--prompts", *map(str, range(50))]
     assert cli("predict", edadet_file, *arguments)[0] == 0
     assert read_image(tmp_path / "out/a.map.png").shape == read_image(tmp_path / "out/a.png").shape == (90, 200, 3)
@@ -201,7 +203,7 @@ def test_frozen_fine_tuning_changes_nothing_for_other_prompts(edadet_file, shape
     )
     for prompts, same in ((["cat", "dog"], True), (["red circle"], False)):
         before, after = (
-            Detector(model, prompts, score_thr=0, precision="fp32")(picture(128, 128))
+            Detector(model, prompts, score_thr=0, precision="fp32")(random_image(128, 128))
             for model in (edadet_file, tmp_path / "model.safetensors")
         )
         assert np.array_equal(before.confidence, after.confidence) == same

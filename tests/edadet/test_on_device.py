@@ -9,7 +9,7 @@ import torch
 from mmengine.structures import instance_data
 
 from openvocab.models.building import build_detector
-from tests.builders import TINY_BACKBONE, edadet_config, lively, make_batch, picture
+from tests.builders import TINY_BACKBONE, edadet_config, lively, make_batch, random_image
 from tests.rehearsal import DeviceTensor, Rehearsal
 
 PROMPTS = ["cat", "dog"]
@@ -33,7 +33,7 @@ def built(name):
 
 
 def pixels():
-    return torch.from_numpy(np.stack([picture(64, 64, seed) for seed in range(2)]))
+    return torch.from_numpy(np.stack([random_image(64, 64, seed) for seed in range(2)]))
 
 
 def batch():

@@ -12,7 +12,7 @@ from edadet.set_loss import SetLoss
 from openvocab.errors import UserError
 from openvocab.models.building import build_detector
 from openvocab.models.model_file import SavedModel
-from tests.builders import edadet_config, lively, make_batch, picture, save_lively
+from tests.builders import edadet_config, lively, make_batch, random_image, save_lively
 
 TARGETS = [[0, 1, 10, 10, 40, 50], [1, 0, 30, 5, 60, 45], [1, -1, 0, 50, 20, 60]]
 BUILT_IN_COSTS = [
@@ -42,7 +42,7 @@ def random_layers():
 def step(config, targets=TARGETS):
     model = lively(config)
     model.prepare_training(["cat", "dog", "bus"], torch.device("cpu"))
-    batch = make_batch(np.stack([picture(64, 64, seed) for seed in range(2)]), targets, 3)
+    batch = make_batch(np.stack([random_image(64, 64, seed) for seed in range(2)]), targets, 3)
     return model, batch, model(batch)
 
 

@@ -16,7 +16,7 @@ from openvocab.cli import main
 from openvocab.data.shapes import draw_dataset
 from openvocab.files import write_json
 from openvocab.models.model_file import SavedModel
-from tests.builders import TINY_DETR, edadet_config, lively, picture, yolo_config
+from tests.builders import TINY_DETR, edadet_config, lively, random_image, yolo_config
 
 NAMES = ["red square", "blue star"]
 RUNS = {
@@ -31,7 +31,7 @@ RUNS = {
 
 def detect(name, options):
     detector = Detector(name.split()[0], score_thr=0, max_detections=3, precision="fp32", convert=False, **options)
-    return detector(picture(100, 80))
+    return detector(random_image(100, 80))
 
 
 def save_coarse(path, config):

@@ -23,7 +23,7 @@ from tests.builders import (
     edadet_config,
     lively,
     make_batch,
-    picture,
+    random_image,
     save_lively,
     yolo_config,
 )
@@ -43,7 +43,7 @@ BACKBONES = {
     "timm vit": {"type": "TimmBackbone", "name": "test_vit", "pretrained": False},
 }
 # The images that `lively` takes its statistics from. On others, a random network's logits are in the hundreds.
-IMAGES = np.stack([picture(128, 128, seed)[..., ::-1] for seed in range(2)])
+IMAGES = np.stack([random_image(128, 128, seed)[..., ::-1] for seed in range(2)])
 
 
 def with_backbone(backbone):

@@ -6,7 +6,7 @@ import torch
 from torch.nn import functional
 
 from openvocab.extras import import_quietly
-from tests.builders import lively, picture, yolo_config
+from tests.builders import lively, random_image, yolo_config
 from yolo_world import folding
 from yolo_world.head import decode_boxes
 
@@ -21,7 +21,7 @@ def test_folded_candidates_equal_the_unfolded_model(seed):
     text = torch.from_numpy(model.text_encoder.embed([*map(str, range(count)), ""]))
     embeddings = torch.cat([text, torch.randn(count + 1, model.learned.width) * 0.05], 1)
     width, height = random.integers(1, 6, 2) * 32
-    pixels = torch.from_numpy(np.stack([picture(width, height, each) for each in range(2)]))
+    pixels = torch.from_numpy(np.stack([random_image(width, height, each) for each in range(2)]))
 
     shown = embeddings[: count + (count < 80)].expand(2, -1, -1)
     expected = model.predictions(pixels.flip(3).permute(0, 3, 1, 2) / 255, shown)
@@ -46,7 +46,7 @@ def test_folded_candidates_equal_the_unfolded_model(seed):
 @torch.no_grad()
 def test_the_topk_threshold_drops_none_of_an_images_best(monkeypatch):
     model = lively(yolo_config())
-    folded, pixels = model.folded(), torch.from_numpy(np.stack([picture(128, 128), picture(128, 128, 1)]))
+    folded, pixels = model.folded(), torch.from_numpy(np.stack([random_image(128, 128), random_image(128, 128, 1)]))
     text = torch.from_numpy(model.text_encoder.embed(list(map(str, range(100)))))
     inputs = pixels, folded.fold(functional.pad(text, (0, model.learned.width))), torch.tensor(0.0)
     whole = folded(*inputs)
@@ -59,7 +59,7 @@ def test_the_topk_threshold_drops_none_of_an_images_best(monkeypatch):
 
 def folded_with_inputs(version, prompts, score_thr):
     model = lively(yolo_config(version, masks=True, extensions=[8]))
-    folded, pixels = model.folded(), torch.from_numpy(np.stack([picture(128, 128, seed) for seed in (2, 3)]))
+    folded, pixels = model.folded(), torch.from_numpy(np.stack([random_image(128, 128, seed) for seed in (2, 3)]))
     text = torch.from_numpy(model.text_encoder.embed(list(map(str, range(prompts)))))
     embeddings = torch.cat([text, torch.randn(prompts, model.learned.width) * 0.05], 1)
     vocabulary = folded.fold(embeddings)

@@ -5,7 +5,7 @@ from mmyolo.models.task_modules import BatchTaskAlignedAssigner
 from torch.nn import functional
 from torch.profiler import ProfilerActivity, profile
 
-from tests.builders import lively, make_batch, picture, yolo_config
+from tests.builders import lively, make_batch, random_image, yolo_config
 from yolo_world import assigner
 from yolo_world.contrast import TextContrast
 from yolo_world.head import Predictions, cell_anchors, decode_boxes
@@ -133,7 +133,7 @@ def test_mixed_precision_keeps_the_losses_in_fp32_and_reaches_every_parameter(ve
     model.prepare_training(["a", "b"], torch.device("cpu"))
     masks = torch.zeros(len(targets), 16, 16, dtype=torch.uint8)
     with torch.autocast("cpu", torch.bfloat16):
-        losses = model(make_batch(np.stack([picture(64, 64, seed) for seed in range(2)]), targets, 2, masks=masks))
+        losses = model(make_batch(np.stack([random_image(64, 64, seed) for seed in range(2)]), targets, 2, masks=masks))
     assert all(loss.dtype == torch.float32 and loss.isfinite() for loss in losses.values())
     sum(losses.values()).backward()
     assert all(parameter.grad is not None for parameter in model.parameters())
@@ -145,7 +145,7 @@ def test_a_batch_of_one_image_has_half_the_gradient_of_two_copies(version):
     model.prepare_training(["a", "b"], model.device)
 
     def gradient(copies):
-        batch = make_batch(np.stack([picture(64, 64)] * copies), [], 2)
+        batch = make_batch(np.stack([random_image(64, 64)] * copies), [], 2)
         predictions = model.predictions(batch.images(), model.embeddings(batch))
         loss = predictions.logits.square().sum() + predictions.bins.square().sum()
         return torch.cat([each.flatten() for each in torch.autograd.grad(loss, list(model.parameters()))])

@@ -10,7 +10,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from openvocab import Detector
-from tests.builders import picture
+from tests.builders import random_image
 from tests.shared import ROOT
 
 
@@ -21,7 +21,7 @@ def test_the_page_in_a_browser(tmp_path, model_file):
         port = probe.getsockname()[1]
     script = "import sys, tests.builders, openvocab.cli; openvocab.cli.main(sys.argv[1:])"
     server = subprocess.Popen([sys.executable, "-c", script, "demo", model_file, "--port", str(port)], cwd=ROOT)
-    cv2.imwrite(str(tmp_path / "a.png"), picture(400, 300))
+    cv2.imwrite(str(tmp_path / "a.png"), random_image(400, 300))
     address, foreign = f"http://127.0.0.1:{port}", []
 
     def only_our_server(route):

@@ -6,9 +6,9 @@ from PIL import Image
 from openvocab import Detector
 from openvocab.errors import UserError
 from openvocab.files import cache_path
-from tests.builders import assert_same_detections, picture, save_lively, yolo_config
+from tests.builders import assert_same_detections, random_image, save_lively, yolo_config
 
-IMAGE = picture(200, 120)
+IMAGE = random_image(200, 120)
 
 
 @pytest.fixture(scope="module")
@@ -51,7 +51,7 @@ def test_every_kind_of_image_gives_the_boxes_of_the_upright_one(detector, tmp_pa
 
 @pytest.mark.parametrize("engine", ["torch", "auto"])
 def test_the_order_of_prompts_and_images_changes_nothing(model_file, engine):
-    prompts, images = ["cat", "dog", "red bus", "cup"], [IMAGE, picture(200, 120, 1), picture(90, 200, 2)]
+    prompts, images = ["cat", "dog", "red bus", "cup"], [IMAGE, random_image(200, 120, 1), random_image(90, 200, 2)]
     detector = Detector(model_file, prompts, engine=engine)
     expected = [detector(each) for each in images]
     detector.set_prompts(prompts[::-1])
@@ -61,7 +61,10 @@ def test_the_order_of_prompts_and_images_changes_nothing(model_file, engine):
 
 
 def test_a_batch_gives_what_single_images_do(model_file):
-    detector, images = Detector(model_file, engine="torch", precision="fp32"), [picture(99, 99, s) for s in range(3)]
+    detector, images = (
+        Detector(model_file, engine="torch", precision="fp32"),
+        [random_image(99, 99, s) for s in range(3)],
+    )
     expected = detector(images)
     detector.predictor.backend.batch_size = 8
     for found, alone in zip(detector(images), expected, strict=True):
@@ -80,7 +83,7 @@ def test_the_converted_graph_is_cached_and_follows_its_model(tmp_path, monkeypat
 
     def check():
         converted, direct = (Detector(path, precision="fp32", engine=engine) for engine in ("auto", "torch"))
-        for image in (IMAGE, picture(70, 300)):
+        for image in (IMAGE, random_image(70, 300)):
             assert_same_detections(converted(image), direct(image))
         return type(converted.predictor.backend).__name__
 

@@ -14,10 +14,10 @@ from openvocab.evaluation.evaluator import Evaluator
 from openvocab.evaluation.mistakes import best_threshold, match
 from openvocab.models.loading import load_model
 from tests import datasets
-from tests.builders import assert_same_detections, picture, save_lively, write_config, yolo_config
+from tests.builders import assert_same_detections, random_image, save_lively, write_config, yolo_config
 
 NAMES = ["<script>alert(1)</script>", 'it\'s {{$HOME:x}} "a" {{_base_.b}}']
-IMAGE = picture(200, 120)
+IMAGE = random_image(200, 120)
 
 
 @pytest.fixture
@@ -102,7 +102,7 @@ def test_a_missing_validation_split_is_made_and_a_test_split_is_left_alone(data)
 def test_example_boxes_make_a_prompt_that_mixes_with_text_and_is_saved(tmp_path, model_file):
     detector, box = exact(model_file, ["cat", "dog"], score_thr=0.001), [60, 30, 130, 100]
     image = np.full((120, 200, 3), 114, np.uint8)
-    image[30:100, 60:130] = picture(70, 70)
+    image[30:100, 60:130] = random_image(70, 70)
     before = exact(model_file, ["cat", "dog", "mine"], score_thr=0.001)(image)
     detector.learn_prompt("mine", [(image, [box])])
     found = detector(image)

@@ -24,7 +24,7 @@ from openvocab.data.dataset import open_dataset
 from openvocab.engine import jobs
 from openvocab.errors import UserError
 from openvocab.media.detections import ImageDetections
-from tests.builders import picture, write_config
+from tests.builders import random_image, write_config
 from tests.shared import ROOT, shared
 
 PAIRS = [("a.jpg", 'A "red" bus, parked'), ("b é.jpg", "a dog"), ("a.jpg", "a cat")]
@@ -53,7 +53,7 @@ def test_every_input_form_gives_each_image_once(tmp_path):
 @pytest.fixture
 def inputs(tmp_path):
     for index in range(9):
-        cv2.imwrite(str(tmp_path / f"{index}.jpg"), picture(120, 80, index))
+        cv2.imwrite(str(tmp_path / f"{index}.jpg"), random_image(120, 80, index))
     (tmp_path / "corrupt.jpg").write_bytes(b"junk")
     lines = [f"{index}.jpg\tA dog near a red bus" for index in range(9)]
     lines += ["0.jpg\t", "1.jpg\tso very quickly", "2.jpg\ta cat", "gone.jpg\ta dog", "corrupt.jpg\ta dog"]
@@ -135,7 +135,10 @@ def test_a_stopped_job_is_finished_by_two_ranks_and_its_output_trains(
 def test_a_shards_names_never_choose_where_we_write(tmp_path, model_file):
     with tarfile.open(tmp_path / "00000.tar", "w") as shard:
         for key in ("../../outside", f"{tmp_path}/absolute"):
-            for suffix, content in ((".jpg", cv2.imencode(".jpg", picture(120, 80))[1].tobytes()), (".txt", b"a dog")):
+            for suffix, content in (
+                (".jpg", cv2.imencode(".jpg", random_image(120, 80))[1].tobytes()),
+                (".txt", b"a dog"),
+            ):
                 member = tarfile.TarInfo(key + suffix)
                 member.size = len(content)
                 shard.addfile(member, io.BytesIO(content))

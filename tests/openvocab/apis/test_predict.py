@@ -13,7 +13,7 @@ from pycocotools import mask as rle
 
 from openvocab import Detector
 from openvocab.apis import prediction
-from tests.builders import picture
+from tests.builders import random_image
 
 FP32 = ["--precision", "fp32", "--engine", "torch"]
 
@@ -22,7 +22,7 @@ FP32 = ["--precision", "fp32", "--engine", "torch"]
 def folder(tmp_path):
     for seed, name in enumerate(["a/x.jpg", "b/x.jpg", "é y.PNG"]):
         (tmp_path / "in" / name).parent.mkdir(parents=True, exist_ok=True)
-        cv2.imwrite(str(tmp_path / "in" / name), picture(160, 100, seed))
+        cv2.imwrite(str(tmp_path / "in" / name), random_image(160, 100, seed))
     return tmp_path / "in"
 
 
@@ -59,7 +59,7 @@ def test_a_folder_with_one_corrupt_file(folder, tmp_path, model_file, cli):
 def test_a_video_and_a_pattern_with_a_caption(folder, tmp_path, model_file, cli):
     writer = cv2.VideoWriter(str(folder / "clip.avi"), cv2.VideoWriter.fourcc(*"MJPG"), 12, (160, 96))
     for seed in range(7):
-        writer.write(picture(160, 96, seed))
+        writer.write(random_image(160, 96, seed))
     writer.release()
     sources = [folder / "clip.avi", folder / "*/x.jpg"]
     status, output, _ = cli(
@@ -76,7 +76,7 @@ def test_a_video_and_a_pattern_with_a_caption(folder, tmp_path, model_file, cli)
 def test_a_camera_ends_with_ctrl_c_and_keeps_its_results(tmp_path, model_file, cli, monkeypatch):
     class Camera:
         def __init__(self, number):
-            self.frames = (picture(64, 64, seed) for seed in range(20))
+            self.frames = (random_image(64, 64, seed) for seed in range(20))
 
         def read(self):
             if (frame := next(self.frames, None)) is None:
@@ -119,7 +119,7 @@ def test_a_full_disk_or_ctrl_c_leaves_the_earlier_file(folder, tmp_path, model_f
 
 
 def test_huge_inputs_are_refused_under_a_cap_on_memory_and_time(tmp_path, stored):
-    png = bytearray(cv2.imencode(".png", picture(8, 8))[1])
+    png = bytearray(cv2.imencode(".png", random_image(8, 8))[1])
     png[16:24] = struct.pack(">II", 60_000, 60_000)
     png[29:33] = struct.pack(">I", zlib.crc32(png[12:29]))
     (tmp_path / "huge.png").write_bytes(png)

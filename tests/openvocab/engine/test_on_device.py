@@ -10,7 +10,7 @@ from openvocab.engine.step import TrainStep
 from openvocab.errors import UserError
 from openvocab.loading.batch import size_class
 from openvocab.models.loading import load_model
-from tests.builders import edadet_config, lively, make_batch, picture, write_config, yolo_config
+from tests.builders import edadet_config, lively, make_batch, random_image, write_config, yolo_config
 from tests.rehearsal import Rehearsal
 
 TARGETS = [[0, 1, 10, 10, 60, 70], [1, 0, 30, 5, 120, 90], [1, -1, 0, 100, 20, 120]]
@@ -29,7 +29,7 @@ def batch_for(model):
     }
     if model.predicts_masks:
         changes |= {"masks": torch.randint(256, (3, 32, 32), dtype=torch.uint8), "has_mask": torch.ones(3, dtype=bool)}
-    return make_batch(np.stack([picture(128, 128, seed) for seed in range(2)]), TARGETS, 2, **changes)
+    return make_batch(np.stack([random_image(128, 128, seed) for seed in range(2)]), TARGETS, 2, **changes)
 
 
 @pytest.mark.parametrize("name", DETECTORS)

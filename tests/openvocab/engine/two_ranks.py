@@ -10,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 from openvocab.engine.optimizer import MixedPrecisionOptimWrapper
 from openvocab.engine.step import GraphedTrainStep, TrainStep
 from openvocab.models.sync_batch_norm import synchronise_batch_norms
-from tests.builders import lively, make_batch, picture, yolo_config
+from tests.builders import lively, make_batch, random_image, yolo_config
 from tests.rehearsal import Rehearsal
 
 STEPS = 3
@@ -21,7 +21,7 @@ def batch_of(images, step):
     boxes = [
         [at, image, 2 * n, n, 30 + n, 40 + step] for at, image in enumerate(images) for n in range(12 - 10 * image)
     ]
-    return make_batch(np.stack([picture(64, 64, image + 2 * step) for image in images]), boxes, 2)
+    return make_batch(np.stack([random_image(64, 64, image + 2 * step) for image in images]), boxes, 2)
 
 
 def gradient_and_statistics(model):

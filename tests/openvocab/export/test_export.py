@@ -9,10 +9,10 @@ import pytest
 
 from openvocab import Detector
 from openvocab.errors import UserError
-from tests.builders import assert_same_detections, picture, save_lively, yolo_config
+from tests.builders import assert_same_detections, random_image, save_lively, yolo_config
 from tests.onnx_operators import TENSORRT_OPERATORS
 
-IMAGES = [picture(1280, 720), picture(333, 500, 1)]
+IMAGES = [random_image(1280, 720), random_image(333, 500, 1)]
 PROMPTS = [["cat", "kitten"], "dog", "red bus"]
 
 

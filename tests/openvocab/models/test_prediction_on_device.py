@@ -29,7 +29,7 @@ from openvocab.models.device_nms import batch_nms
 from openvocab.models.torch_backend import TorchBackend
 from openvocab.text.vocabulary import Vocabulary
 from openvocab.transfer import HostCopy
-from tests.builders import assert_same_detections, edadet_config, lively, picture, yolo_config
+from tests.builders import assert_same_detections, edadet_config, lively, random_image, yolo_config
 from tests.rehearsal import Rehearsal
 
 CONFIGS = {
@@ -37,7 +37,7 @@ CONFIGS = {
     "v2": yolo_config("v2", masks=True, extensions=[8], learned=["cat"]),
     "edadet": edadet_config(masks=True),
 }
-IMAGES = [picture(200, 150, seed) for seed in range(2)]
+IMAGES = [random_image(200, 150, seed) for seed in range(2)]
 SYNONYMS = Vocabulary.of([["cat", "kitten"], "dog", ["red bus", "coach"], "ignored"])
 SYNONYMS.labels[-1] = -1
 
@@ -146,7 +146,7 @@ def test_graphs_follow_changes_between_calls(model_file):
         (["red bus", "ant"], 0.2, IMAGES),
         ([["red bus", "ant"]], 0.01, IMAGES),
         (["cat", "dog", "ant"], 0.1, IMAGES[:1]),
-        (["cat", "dog", "ant"], 0.1, [picture(60, 200)]),
+        (["cat", "dog", "ant"], 0.1, [random_image(60, 200)]),
         (["cat", "dog"], 0.15, IMAGES),
     ]
 
