@@ -1,10 +1,13 @@
 """Training checkpoints: written whole or not at all, and read without running anything from them."""
 
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
+from mmengine.hooks import CheckpointHook
+from mmengine.registry import HOOKS
 from mmengine.runner import Runner
 from mmengine.runner.checkpoint import weights_to_cpu
 
@@ -22,10 +25,10 @@ def gather_checkpoint(runner: Runner, meta: dict[str, Any], optimizer: bool = Tr
 
     With a moving average, `state_dict` holds that, and `ema_state_dict` the raw weights.
     """
-    notes = runner.message_hub.runtime_info
+    notes, steps = runner.message_hub.runtime_info, len(runner.train_dataloader)
     checkpoint = {
         "openvocab": runner.saved_model({}).description(),
-        "meta": meta | {"seed": runner.seed, "time": time.time(), "steps_an_epoch": len(runner.train_dataloader)},
+        "meta": meta | {"seed": runner.seed, "time": time.time(), "steps_an_epoch": steps, "run": runner.run_record},
         "state_dict": weights_to_cpu(runner.detector.state_dict()),
         "notes": {name: value for name, value in notes.items() if name.startswith(_RESUMED_NOTES)},
     }
@@ -56,26 +59,44 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
     return checkpoint
 
 
-def latest_checkpoint(folder: Path) -> Path | None:
-    """Find a folder's newest checkpoint by the time in the file, which copying a folder leaves alone."""
-    paths = [path for pattern in ("epoch_*.pth", "iter_*.pth") for path in folder.glob(pattern)]
-    return max(paths, key=lambda path: read_checkpoint(path)["meta"]["time"], default=None)
+def latest_checkpoint(folder: Path, warn: Callable[[str], None]) -> Path | None:
+    """Find a folder's newest sound checkpoint by the time in the file, which copying a folder leaves alone.
+
+    warn: is told of each one that can't be read. If none can, that is an error.
+    """
+    times, faults = {}, []
+    for path in sorted(path for pattern in ("epoch_*.pth", "iter_*.pth") for path in folder.glob(pattern)):
+        try:
+            times[path] = read_checkpoint(path)["meta"]["time"]
+        except UserError as error:
+            faults.append(error)
+    if faults and not times:
+        raise faults[-1]
+    for fault in faults:
+        warn(f"Not resuming from this checkpoint: {fault}")
+    return max(times, key=times.__getitem__, default=None)
 
 
-def restore_checkpoint(runner: Runner, checkpoint: dict[str, Any]) -> None:
-    """Put a runner into the state that a checkpoint holds."""
-    meta, steps = checkpoint["meta"], len(runner.train_dataloader)
-    if meta["steps_an_epoch"] != steps:
-        raise UserError(
-            f"The checkpoint has {meta['steps_an_epoch']} steps an epoch and this run has {steps}: the data or the "
-            "total batch has changed. Undo that, or start anew from its weights with `load_from`."
-        )
-    runner.call_hook("after_load_checkpoint", checkpoint=checkpoint)
-    runner.detector.load_state_dict(checkpoint["state_dict"])
-    runner.train_loop.resume_after(meta["iter"], meta["epoch"])
-    runner.set_randomness(**runner._randomness_cfg | {"seed": meta["seed"]})
-    runner.message_hub.update_info_dict(checkpoint["notes"])
-    runner.optim_wrapper.load_state_dict(checkpoint["optimizer"])
-    for scheduler, state in zip(runner.param_schedulers or (), checkpoint["param_schedulers"], strict=True):
-        scheduler.load_state_dict(state)
-    runner.logger.info(f"Resumed in epoch {meta['epoch'] + 1}, after step {meta['iter']}")
+@HOOKS.register_module()
+class SoundCheckpointHook(CheckpointHook):
+    """MMEngine's `CheckpointHook`, which never gives up a sound checkpoint for one that is not.
+
+    It saves nothing while the loss is not finite, and deletes the oldest only after the newest has been written.
+    """
+
+    max_keep_ckpts: int
+    keep_ckpt_ids: list[int]
+
+    def _save_checkpoint_with_step(self, runner: Runner, step: int, meta: dict[str, int]) -> None:
+        if runner.train_loop.non_finite_losses:
+            runner.logger.warning("No checkpoint is saved now, since the last loss was not finite.")
+            return
+        limit, self.max_keep_ckpts = self.max_keep_ckpts, -1
+        steps = list(dict.fromkeys([*self.keep_ckpt_ids, step])) if limit > 0 else []
+        if steps:
+            self.keep_ckpt_ids = steps[-limit:]
+            runner.message_hub.update_info("keep_ckpt_ids", self.keep_ckpt_ids)
+        super()._save_checkpoint_with_step(runner, step, meta)
+        self.max_keep_ckpts = limit
+        for old in steps[:-limit] if runner.rank == 0 else ():
+            Path(self.out_dir, self.filename_tmpl.format(old)).unlink(missing_ok=True)

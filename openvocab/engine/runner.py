@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import closing
+from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -23,7 +24,10 @@ from openvocab.engine.config_checks import SETTINGS
 from openvocab.engine.console import ConsoleHook, use_plain_console
 from openvocab.engine.launch import long_wait_group, wait_for_ranks
 from openvocab.engine.loader import build_datasets
+from openvocab.engine.resuming import describe_run, restore_run
+from openvocab.engine.work_dir import set_aside_earlier_run
 from openvocab.errors import UserError
+from openvocab.files import atomic_path
 from openvocab.loading.registries import require_type
 from openvocab.models.base import OpenVocabularyDetector
 from openvocab.models.building import build_detector, load_state
@@ -45,10 +49,17 @@ class OpenVocabRunner(Runner):
     sync_bn: True for our `SyncBatchNorm`, or one of MMEngine's names, which apply only on GPUs.
     """
 
+    _continues_work_dir = False  # whether it resumes the run whose files are in the work folder
+
     @property
     def detector(self) -> OpenVocabularyDetector:
         """The model, without DDP's wrapper."""
         return self.model.module if is_model_wrapper(self.model) else self.model
+
+    @cached_property
+    def run_record(self) -> dict[str, Any]:
+        """What a checkpoint keeps of this run's settings and data, so that resuming can tell what has changed."""
+        return describe_run(self)
 
     def build_logger(self, log_level: int | str = "INFO", **kwargs: Any) -> MMLogger:
         logger = super().build_logger(log_level, **kwargs)
@@ -90,8 +101,18 @@ class OpenVocabRunner(Runner):
         return list(dict.fromkeys(each[0] for table in tables for each in table.classes["prompts"].to_pylist()))
 
     def _find_checkpoint(self) -> dict[str, Any] | None:
-        path = checkpoints.latest_checkpoint(Path(self.work_dir)) if self._resume is True else self._resume
-        return checkpoints.read_checkpoint(Path(path)) if path else None
+        if not self._resume:
+            return None
+        if self._resume is True:
+            path = checkpoints.latest_checkpoint(Path(self.work_dir), self.logger.warning)
+            self._continues_work_dir = path is not None
+            return checkpoints.read_checkpoint(path) if path else None
+        path = Path(self._resume)
+        checkpoint = checkpoints.read_checkpoint(path)
+        if path.resolve().parent == Path(self.work_dir).resolve():  # from an older one, it would replace the later ones
+            latest = checkpoints.latest_checkpoint(Path(self.work_dir), self.logger.debug)
+            self._continues_work_dir = latest is not None and latest.samefile(path)
+        return checkpoint
 
     def _from_first_rank(self, read: Callable[[], Value]) -> Value:
         """Read on rank 0 and send the result to all, since other nodes need not have the file."""
@@ -131,18 +152,23 @@ class OpenVocabRunner(Runner):
 
     def register_hook(self, hook: Hook | dict[str, Any], priority: str | int | None = None) -> None:
         if isinstance(hook, dict):  # MMDetection's names hold under either detector's scope
-            hook = dict(hook) | {"type": require_type(HOOKS, hook, "A hook")}
+            kind = require_type(HOOKS, hook, "A hook")
+            hook = dict(hook) | {"type": checkpoints.SoundCheckpointHook if kind is CheckpointHook else kind}
         super().register_hook(hook, priority)
-        for each in self.hooks:
-            if isinstance(each, CheckpointHook) and each.max_keep_ckpts == 1:
-                each.max_keep_ckpts = 2  # it deletes the oldest before it writes the newest
+
+    def dump_config(self) -> None:
+        """Nothing yet: the work folder stays as it is until all of the config has proved sound."""
 
     @master_only
-    def dump_config(self) -> None:
-        """Write the resolved settings into the work folder, unless the config itself lies there."""
-        if not self.cfg.filename or Path(self.cfg.filename).parent.resolve() != Path(self.work_dir).resolve():
-            settings = Config({name: value for name, value in self.cfg.items() if name in SETTINGS})
-            settings.dump(Path(self.work_dir, Path(self.cfg.filename or f"{self.timestamp}.py").name))
+    def _prepare_work_dir(self) -> None:
+        """Set an earlier run aside, and write the resolved settings, unless the config itself lies in the folder."""
+        folder, source = Path(self.work_dir), Path(self.cfg.filename or "config.py")
+        dumped = None if self.cfg.filename and source.parent.resolve() == folder.resolve() else folder / source.name
+        if not self._continues_work_dir and (earlier := set_aside_earlier_run(folder, dumped)):
+            self.logger.warning(f"The work folder had an earlier run, which is now in {earlier}")
+        if dumped:
+            with atomic_path(dumped) as partial:
+                Config({name: value for name, value in self.cfg.items() if name in SETTINGS}).dump(partial)
 
     def _init_model_weights(self) -> None:
         """`build_model` has done it, and DDP has sent the result to every rank."""
@@ -165,8 +191,10 @@ class OpenVocabRunner(Runner):
 
     def load_or_resume(self) -> None:
         if self._checkpoint:
-            checkpoints.restore_checkpoint(self, self._checkpoint)
+            restore_run(self, self._checkpoint)
             self._checkpoint = None
+        if self._train_loop is not None:  # a test's config is in its log folder
+            self._prepare_work_dir()
 
     @master_only
     def save_checkpoint(

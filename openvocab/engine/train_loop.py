@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from mmengine.registry import LOOPS
@@ -33,6 +33,20 @@ class _StepReport(NamedTuple):
 
     values: HostCopy
     loss_names: list[str]
+
+
+@contextmanager
+def _explaining_dead_workers() -> Iterator[None]:
+    """PyTorch raises this from a signal handler, and so anywhere in the loop."""
+    try:
+        yield
+    except RuntimeError as error:
+        if not str(error).startswith("DataLoader worker (pid"):
+            raise
+        raise UserError(
+            "A loader worker was killed, most likely for lack of memory or of shared memory (/dev/shm). Lower "
+            "train_dataloader.num_workers or cached_images, and continue with --resume."
+        ) from error
 
 
 @LOOPS.register_module()
@@ -70,6 +84,7 @@ class TrainLoop(EpochBasedTrainLoop):
         self.max_unreadable, self.max_bad_steps = max_unreadable, max_bad_steps
         self._got_sigterm = self._any_rank_got_sigterm = False
         self._samples = self._unreadable = self._bad_steps = 0
+        self.non_finite_losses = 0  # in a row, up to the last step that was read
         self._seconds_waited = 0.0
         self._reported: set[str] = set()
         self._unread: list[_StepReport] = []
@@ -93,7 +108,7 @@ class TrainLoop(EpochBasedTrainLoop):
         kind = GraphedTrainStep if runner.cfg.get("cuda_graphs") else TrainStep
         self._step = kind(runner.model, runner.optim_wrapper, plan.accumulation)
         self._batches = self.dataloader.stream(runner.seed, self._iter, self._max_epochs)
-        with closing(self._step), closing(self._batches), self._noticing_sigterm():
+        with closing(self._step), closing(self._batches), self._noticing_sigterm(), _explaining_dead_workers():
             return super().run()
 
     def run_epoch(self) -> None:
@@ -108,6 +123,9 @@ class TrainLoop(EpochBasedTrainLoop):
             self._run_step(index, is_last=index == indices[-1])
             if self._any_rank_got_sigterm:
                 self._save_and_exit()
+        # One bad batch is skipped like any other, but a run must not end well in the middle of a bad stretch.
+        if self._iter == self._max_iters and (self.non_finite_losses > 1 or self._bad_steps == self._iter):
+            self._stop_as_not_finite()
         runner.call_hook("after_train_epoch")
         self._epoch += 1
 
@@ -149,7 +167,7 @@ class TrainLoop(EpochBasedTrainLoop):
             signals, unreadable, grad_norm, *losses = report.values.read().tolist()
             self._any_rank_got_sigterm |= signals > 0
             self._count_unreadable(round(unreadable))
-            self._count_bad_steps(grad_norm + sum(losses))
+            self._count_bad_steps(sum(losses), grad_norm)
             values = {"loss": sum(losses), **dict(zip(report.loss_names, losses, strict=True)), "grad_norm": grad_norm}
             self._log_values.append(values | ({"unreadable": self._unreadable} if self._unreadable else {}))
 
@@ -164,13 +182,17 @@ class TrainLoop(EpochBasedTrainLoop):
                 f"{min(self._reported, default='')} `openvocab inspect` lists them all."
             )
 
-    def _count_bad_steps(self, value: float) -> None:
-        self._bad_steps = 0 if math.isfinite(value) else self._bad_steps + 1
+    def _count_bad_steps(self, loss: float, grad_norm: float) -> None:
+        self._bad_steps = 0 if math.isfinite(loss + grad_norm) else self._bad_steps + 1
+        self.non_finite_losses = 0 if math.isfinite(loss) else self.non_finite_losses + 1
         if self._bad_steps >= self.max_bad_steps:
-            raise UserError(
-                f"The loss or its gradient has not been finite for {self._bad_steps} steps. The last checkpoint is "
-                "sound: resume from it with a lower rate, or with optim_wrapper.precision=fp32."
-            )
+            self._stop_as_not_finite()
+
+    def _stop_as_not_finite(self) -> NoReturn:
+        raise UserError(
+            f"The loss or its gradient has not been finite for {self._bad_steps} steps. Resume from the last "
+            "checkpoint with a lower rate, or with optim_wrapper.precision=fp32."
+        )
 
     def _save_and_exit(self) -> None:
         runner, name = self.runner, f"iter_{self._iter}.pth"
