@@ -43,6 +43,7 @@ setup(
         "mmdet==3.3.0",
         "mmyolo==0.6.0",
         "setuptools>=69",  # MMEngine imports distutils, which only setuptools has since Python 3.12
+        "av>=15.1",
         "filelock>=3.13",
         "ftfy>=6.2",
         "hotcoco>=1.3",
@@ -56,6 +57,7 @@ setup(
         "open_clip_torch>=3.2",
         "opencv-python>=4.11",
         "pillow>=11.3",  # AVIF
+        "pillow-heif>=1.1",
         "platformdirs>=4",
         "pyarrow>=18",
         "pycocotools>=2.0.8",

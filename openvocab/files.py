@@ -6,7 +6,9 @@ import hashlib
 import json
 import os
 import re
+import shutil
 import sys
+import tempfile
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -20,6 +22,8 @@ import platformdirs
 from openvocab.errors import UserError
 
 PathLike = str | os.PathLike[str]
+
+_STANDARD_OUTPUT = ("/dev/stdout", "/dev/fd/1", "/proc/self/fd/1")
 
 
 @contextmanager
@@ -82,13 +86,24 @@ def read_json(path: PathLike, schema: object = Any) -> Any:
         raise UserError(f"{path} is not whole, valid JSON in UTF-8: {error}. Export or download it again.") from error
 
 
+def is_stream(path: Path) -> bool:
+    """Tell whether a path is a device, a pipe or a name of standard output, which are written to and never replaced."""
+    return str(path) in _STANDARD_OUTPUT or (path.exists() and not path.is_file() and not path.is_dir())
+
+
 @contextmanager
 def atomic_path(path: PathLike) -> Iterator[Path]:
     """A name to write to, with the same suffix. The file takes `path`'s place only if the block succeeds."""
     target = Path(path)
     if target.is_dir():
         raise UserError(f"{target} is a folder. Name a file to write.")
-    if target.exists() and not target.is_file():  # such as /dev/stdout, which must not be replaced
+    if is_stream(target) and target.is_file():  # standard output goes to a log, which opening it would empty
+        with tempfile.NamedTemporaryFile() as scratch:
+            yield Path(scratch.name)
+            sys.stdout.flush()
+            shutil.copyfileobj(scratch, sys.stdout.buffer)
+        return
+    if is_stream(target):
         yield target
         return
     target = target.resolve()  # a link stays, and what it points to is written
