@@ -1,5 +1,6 @@
 """`openvocab inspect`: a dataset's counts and problems, and drawings of its training samples."""
 
+import re
 from collections import Counter
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -8,7 +9,8 @@ import numpy as np
 from tqdm import tqdm
 
 from openvocab.data.dataset import RegionTextDataset
-from openvocab.data.discovery import find_splits
+from openvocab.data.discovery import find_all_splits
+from openvocab.data.unused import find_unused
 from openvocab.errors import UserError, some_of
 from openvocab.files import check_not_input, write_json
 from openvocab.loading.order import SampleKey
@@ -24,10 +26,14 @@ _SAMPLES = 8
 
 
 class Inspection(NamedTuple):
-    """What `inspect` found: the result of `count` for each split, and a sentence for each problem."""
+    """What `inspect` found: the result of `count` for each split, and a sentence for each problem.
+
+    notes: a sentence for each thing that goes unused by design, such as COCO's captions.
+    """
 
     splits: dict[str, dict[str, Any]]
     problems: list[str]
+    notes: list[str]
 
 
 def inspect(
@@ -40,21 +46,42 @@ def inspect(
     out: where to write the result as JSON.
     save_dir: where to draw some training samples.
     """
-    splits, problems = {}, []
-    for split in find_splits(data):
+    all_splits = find_all_splits(data)
+    problems = [problem for split in all_splits for problem in split.problems]
+    splits, notes, image_files = {}, [], []
+    for split in (split for split in all_splits if not split.missing):
         check_not_input(out, *split.inputs)
         dataset = RegionTextDataset.of(split, images and images.absolute())
         splits[split.name] = count(dataset)
-        problems += find_problems(dataset)
+        files = _image_files(dataset)
+        problems += find_problems(dataset) + _confused_images(dataset, files)
+        image_files += files
+        if crowds := dataset.table.regions["crowd"].to_numpy().sum():
+            notes.append(f"{split.name}: crowds and difficult objects are neither trained on nor scored: {crowds:,}.")
         if save_dir:
             try:
-                draw_samples(dataset, save_dir, split.name)
+                draw_samples(dataset, save_dir, re.sub("[/:]", "-", split.name))
             except UserError as error:
                 problems.append(str(error))
-    inspection = Inspection(splits, list(dict.fromkeys(problems)))
+    unused, harmless = find_unused(data, all_splits, image_files, [path for path in (out, save_dir) if path])
+    inspection = Inspection(splits, list(dict.fromkeys(problems + unused)), notes + harmless)
     if out:
         write_json(out, inspection._asdict())
     return inspection
+
+
+def _image_files(dataset: RegionTextDataset) -> list[Path]:
+    try:
+        return [dataset.path(row) for row in range(len(dataset))]
+    except UserError:  # `find_problems` says that the images' folder was not found
+        return []
+
+
+def _confused_images(dataset: RegionTextDataset, files: list[Path]) -> list[str]:
+    """Names such as cam1/a.jpg and cam2/a.jpg both lead to a.jpg once their folders are gone."""
+    names = Counter(file for file, _ in set(zip(files, dataset.table.images["file"].to_pylist(), strict=False)))
+    confused = sorted(file for file, count in names.items() if count > 1)
+    return [f"{dataset.table.source}: several images' names lead to one file: {some_of(confused)}."] if confused else []
 
 
 def count(dataset: RegionTextDataset) -> dict[str, Any]:
@@ -72,12 +99,15 @@ def find_problems(dataset: RegionTextDataset) -> list[str]:
     problems = list(faults.messages)
     if faults.count > len(problems):
         problems.append(f"{table.source}: {faults.count - len(problems):,} more records are faulty.")
+    problems += table.describe_warnings()
     unusable = ~usable_regions(table) & ~table.regions["crowd"].to_numpy()
     if unusable.any():
         files = table.images["file"].take(np.unique(table.regions["image"].to_numpy()[unusable])).to_pylist()
         problems.append(f"{table.source}: {unusable.sum():,} boxes are empty or outside their image: {some_of(files)}.")
     if not table.regions.num_rows:
         problems.append(f"{table.source} has no box.")
+    elif table.regions["crowd"].to_numpy().all():
+        problems.append(f"{table.source}: every box is marked as a crowd or as difficult, so none is used.")
     try:
         _ = dataset.image_root
     except UserError as error:

@@ -66,8 +66,10 @@ def inspect(**options: Any) -> None:
     """Count a dataset's images and boxes, and list its problems."""
     from openvocab.apis import inspection
 
-    splits, problems = inspection.inspect(**options)
+    splits, problems, notes = inspection.inspect(**options)
     for split, counts in splits.items():
         classes = some_of((f"{name!r} {boxes:,}" for name, boxes in counts["classes"].items()), _CLASSES_SHOWN)
         print(f"{split}: {counts['images']:,} images, {counts['boxes']:,} boxes\n  {classes}")
+    for note in notes:
+        print(note)
     print("\n".join(problems) or "No problems were found.")

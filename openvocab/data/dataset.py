@@ -1,21 +1,26 @@
 """The one dataset class: an annotation table, and the images that it describes."""
 
+import logging
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
+from urllib.parse import unquote
 
 import numpy as np
 
 from openvocab.data.classes import select_classes
-from openvocab.data.discovery import choose_split, find_splits
+from openvocab.data.discovery import choose_split, find_all_splits
 from openvocab.data.model_boxes import add_model_boxes
 from openvocab.data.split import Split
-from openvocab.data.table import AnnotationTable
+from openvocab.data.table import AnnotationTable, with_columns
 from openvocab.errors import UserError
 from openvocab.files import PathLike, data_path
-from openvocab.media.images import locate, read_image
+from openvocab.media.images import image_size, locate, read_image
+
+logger = logging.getLogger(__name__)
 
 Tile = tuple[int, int]  # an image of several datasets: its dataset's index, and its row there
 
@@ -48,15 +53,31 @@ class RegionTextDataset:
 
         images: the images' folder, if it is not in a usual place.
         """
-        return cls(split.table(), [data_path(images)] if images else list(split.image_roots))
+        dataset = cls(split.table(), [data_path(images)] if images else list(split.image_roots))
+        dataset._measure_images()
+        return dataset
+
+    def _measure_images(self) -> None:
+        """Take the sizes that the annotations lack from the images."""
+        widths, heights = (self.table.images[side].to_numpy().copy() for side in ("width", "height"))
+        unknown = np.flatnonzero((widths <= 0) | (heights <= 0)).tolist()
+        for row in unknown:
+            with suppress(UserError):  # it is reported when the image is read, which scoring never does
+                widths[row], heights[row] = image_size(self.path(row))
+        if unknown:
+            self.table = replace(self.table, images=with_columns(self.table.images, width=widths, height=heights))
 
     @cached_property
     def image_root(self) -> Path:
-        """The first of `image_roots` that holds the images. Raises a `UserError` if none does."""
+        """The first of `image_roots` that holds the images, or the most of them. Raises a `UserError` if none does."""
         files = self.table.images["file"][:_FILES_TO_PROBE].to_pylist()
+        found = {}
         for root in filter(Path.is_dir, self.image_roots):
-            if not files or any(locate(root, file) for file in files):
+            found[root] = sum(_find_image(root, file) is not None for file in files)
+            if found[root] == len(files):
                 return root
+        if any(found.values()):
+            return max(found, key=found.__getitem__)
         raise UserError(
             f"The images of {self.table.source}, such as {''.join(files[:1])}, are not in {self.image_roots[0]}. "
             "Name their folder with --images, or with `images` in a config."
@@ -76,7 +97,9 @@ class RegionTextDataset:
     def path(self, row: int) -> Path:
         """Find an image's file. If it is missing, give the place where it should be."""
         file = self.table.images["file"][row].as_py()
-        return locate(self.image_root, file) or self.image_root / file
+        # One file may mix names such as images/a.jpg and b.jpg, which start from different folders.
+        found = (_find_image(root, file) for root in (self.image_root, *self.image_roots))
+        return next(filter(None, found), None) or self.image_root / file
 
     def size(self, row: int) -> tuple[int, int]:
         """Give an image's recorded width and height."""
@@ -88,6 +111,11 @@ class RegionTextDataset:
         long_side: allows a cheaper, smaller decoding that is at least this long.
         """
         return read_image(self.path(row), self.size(row), long_side)
+
+
+def _find_image(root: Path, file: str) -> Path | None:
+    # Label Studio records URLs, such as /data/local-files/?d=my%20images/a.jpg.
+    return locate(root, file) or locate(root, unquote(file.rpartition("?d=")[2].partition("?")[0]))
 
 
 def open_dataset(
@@ -109,11 +137,14 @@ def open_dataset(
     max_images: keeps only the first images.
     model_boxes: for each results file whose detections are added, the arguments of `add_model_boxes`.
     """
-    dataset = RegionTextDataset.of(choose_split(find_splits(data_path(annotations)), split), images)
+    chosen = choose_split(find_all_splits(data_path(annotations)), split)
+    dataset = RegionTextDataset.of(chosen, images)
     table = dataset.table
     if table.faults.count:
         others = f"\n{table.faults.count - 1} more records are faulty: run `openvocab inspect`."
         raise UserError(table.faults.messages[0] + (others if table.faults.count > 1 else ""))
+    for problem in (*chosen.problems, *table.describe_warnings()):
+        logger.warning(problem)
     if classes is not None:
         table = select_classes(table, classes)
     for arguments in model_boxes:

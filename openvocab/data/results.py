@@ -1,6 +1,8 @@
 """A dataset's detections as columns, and COCO's results files."""
 
+import logging
 from collections.abc import Sequence
+from itertools import repeat
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,6 +14,8 @@ from openvocab.data.records import IdIndex, decode_chunks
 from openvocab.data.table import AnnotationTable
 from openvocab.errors import UserError
 from openvocab.files import PathLike, atomic_path, read_json
+
+logger = logging.getLogger(__name__)
 
 _RECORDS_PER_WRITE = 50_000
 
@@ -79,6 +83,9 @@ def read_results(path: PathLike, table: AnnotationTable, masks: bool, with_class
 
     images, classes = (IdIndex(each["id"].to_pylist()) for each in (table.images, table.classes))
     needed, parts = "segmentation" if masks else "bbox", []
+    advice = "check --iou-type"
+    if masks and masks_path(Path(path)).exists():
+        advice = f"the masks are in {masks_path(Path(path))}"
     for positions, records in decode_chunks(read_json(path, list[msgspec.Raw]), _Record, refuse):
         rows = images.positions([record.image_id for record in records])
         labels = classes.positions([record.category_id if with_classes else None for record in records])
@@ -87,7 +94,7 @@ def read_results(path: PathLike, table: AnnotationTable, masks: bool, with_class
         faults = {
             f"its image_id is not in {table.source}": rows < 0,
             f"its category_id is not in {table.source}": (labels < 0) & with_classes,
-            f"it has no {needed}; check --iou-type": np.array([not getattr(each, needed) for each in records]),
+            f"it has no {needed}; {advice}": np.array([not getattr(each, needed) for each in records]),
             "a number is not finite": ~np.isfinite(scores + boxes.sum(1)),
         }
         for reason, faulty in faults.items():
@@ -104,17 +111,34 @@ def read_results(path: PathLike, table: AnnotationTable, masks: bool, with_class
     return Results.join(parts)
 
 
+def masks_path(path: Path) -> Path:
+    """Name the file of masks that goes with a results file: results.segm.json for results.json."""
+    return path.with_name(f"{path.stem}.segm{path.suffix}")
+
+
 def write_results(path: Path, results: Results, table: AnnotationTable) -> None:
-    """Write detections with the table's ids, in the form that the COCO and LVIS servers take."""
+    """Write detections with the table's ids, in the form that the COCO and LVIS servers take.
+
+    path: gets the boxes. Masks go to `masks_path(path)`, without boxes: given both, pycocotools takes a mask's area
+        from its box.
+    """
+    _write(path, results, table, masks=False)
+    if results.masks is not None and path.is_file():  # nothing can lie beside /dev/null
+        _write(masks_path(path), results, table, masks=True)
+        logger.info("The masks are in %s.", masks_path(path))
+
+
+def _write(path: Path, results: Results, table: AnnotationTable, masks: bool) -> None:
     image_ids, class_ids = (each["id"].to_numpy() for each in (table.images, table.classes))
     with atomic_path(path) as partial, partial.open("wb") as file:
         file.write(b"[")
         for start in range(0, len(results.rows), _RECORDS_PER_WRITE):
             part = results.take(np.arange(start, min(start + _RECORDS_PER_WRITE, len(results.rows))))
-            columns = [image_ids[part.rows], class_ids[part.labels], part.scores, part.boxes]
-            if part.masks is not None:
-                columns.append(part.masks)
-            records = list(map(_Record, *(column.tolist() for column in columns)))
+            columns = [column.tolist() for column in (image_ids[part.rows], class_ids[part.labels], part.scores)]
+            if masks and part.masks is not None:
+                records = list(map(_Record, *columns, repeat(None), part.masks.tolist()))
+            else:
+                records = list(map(_Record, *columns, part.boxes.tolist()))
             if start:
                 file.write(b",")
             file.write(msgspec.json.encode(records)[1:-1])  # without the list's brackets

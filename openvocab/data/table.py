@@ -24,12 +24,16 @@ _MAX_LISTED_FAULTS = 100
 
 @dataclass
 class Faults:
-    """Records whose meaning is in doubt. Only `inspect` goes on when there are any."""
+    """Records whose meaning is in doubt. Only `inspect` goes on when there are any.
+
+    warnings: for each kind of record that stops nothing, how many there are and where the first is.
+    """
 
     messages: list[str] = field(default_factory=list)
     count: int = 0
     lost_boxes: int = 0
     lost_images: int = 0
+    warnings: dict[str, tuple[int, str]] = field(default_factory=dict)
 
     def add(self, message: str, lost_boxes: int = 0, lost_images: int = 0) -> None:
         """Note a faulty record, and how many boxes and images are lost with it."""
@@ -39,6 +43,14 @@ class Faults:
         if len(self.messages) < _MAX_LISTED_FAULTS:
             self.messages.append(message)
 
+    def warn(self, kind: str, place: object) -> None:
+        """Count a record that the user should hear of, but that stops no run.
+
+        kind: what such records are and what became of them, in the plural.
+        """
+        count, first = self.warnings.get(kind) or (0, str(place))
+        self.warnings[kind] = count + 1, first
+
 
 @dataclass(frozen=True)
 class AnnotationTable:
@@ -47,7 +59,8 @@ class AnnotationTable:
     classes: id, name, prompts, frequency (LVIS's "r", "c" or "f", else null), novel (null if the file doesn't say).
     images: id, file, width, height, absent and partial (labels, if federated), first and count (its regions).
     regions, sorted by image: image, label, box (xywh in pixels), area, crowd, pseudo (labelled by a model),
-        mask (COCO's polygons or RLE as JSON text, or null).
+        mask (COCO's polygons or RLE as JSON text, or null), difficult (VOC's; such a region is also a crowd).
+    An image's width and height are 0 if the file doesn't give them.
     """
 
     source: str
@@ -119,6 +132,11 @@ class AnnotationTable:
     def _image_numbers(self) -> dict[str, np.ndarray]:
         """Views of the table. NumPy reads one value many times faster than Arrow."""
         return {name: self.images[name].to_numpy() for name in ("width", "height", "first", "count")}
+
+    def describe_warnings(self) -> list[str]:
+        """Give a sentence for each kind of warning in `faults`."""
+        warnings = self.faults.warnings.items()
+        return [f"{self.source}: {kind}: {count:,}. The first is at {first}." for kind, (count, first) in warnings]
 
     def image_size(self, row: int) -> tuple[int, int]:
         """Give an image's recorded width and height."""
@@ -204,6 +222,7 @@ def region_table(regions: Columns) -> pa.Table:
             "box": pa.FixedSizeListArray.from_arrays(boxes.ravel(), 4),
             "area": np.asarray(regions["area"], np.float64) if "area" in regions else boxes[:, 2] * boxes[:, 3],
             "crowd": np.asarray(regions.get("crowd", no), bool),
+            "difficult": np.asarray(regions.get("difficult", no), bool),
             "pseudo": np.asarray(regions.get("pseudo", no), bool),
             "mask": _column(regions, "mask", pa.large_string(), len(boxes)),
         }

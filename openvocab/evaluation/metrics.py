@@ -18,6 +18,7 @@ from openvocab.evaluation.protocols import Protocol
 
 UNDEFINED = -1.0  # for a group without annotations, as in pycocotools
 _AREAS = {"s": 1, "m": 2, "l": 3}
+_BEYOND_ALL_AREAS = 1e11
 
 
 class Scores(NamedTuple):
@@ -160,14 +161,15 @@ def _ground_truth(table: AnnotationTable, image_ids: np.ndarray, protocol: Proto
         # An object that has only a box is scored as that box.
         outlines = ([[x, y, x + w, y, x + w, y + h, x, y + h]] for x, y, w, h in table.boxes.tolist())
         masks = [encode_mask(mask or box, *size) for mask, box, size in zip(parsed, outlines, sizes, strict=True)]
-    crowd = table.regions["crowd"].to_numpy()
+    # An object outside every range of areas is ignored but, unlike a crowd, is matched by plain IoU, as VOC does.
+    crowd, difficult = (table.regions[name].to_numpy() for name in ("crowd", "difficult"))
     return hotcoco.COCO.from_arrays(
         images,
         categories,
         image_ids[owners],
         table.labels + 1,
         table.boxes,
-        area=area,
-        iscrowd=crowd,
+        area=np.where(difficult, _BEYOND_ALL_AREAS, area),
+        iscrowd=crowd & ~difficult,
         segmentation=masks,
     )

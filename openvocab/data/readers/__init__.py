@@ -1,1 +1,1 @@
-"""One module for each annotation format. Each has `find_splits(path)`, which gives [] if the format is not its own."""
+"""One module for each annotation format. Each has `find_splits(listing)`, which gives [] for another format."""

@@ -1,23 +1,32 @@
 """COCO's JSON and its relatives: Objects365, LVIS, MDETR's grounding files, and Roboflow's and CVAT's exports."""
 
 import mmap
+import re
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
 import pyarrow as pa
 
+from openvocab.data.geometry import rotated_box
+from openvocab.data.listing import Listing
 from openvocab.data.records import IdIndex, decode_chunks, id_column, plain_id
-from openvocab.data.split import Split, role_of
+from openvocab.data.split import Split, file_split_name, role_of, usual_image_roots, with_distinct_names
 from openvocab.data.table import AnnotationTable, Faults, Kind, region_table
 from openvocab.files import read_json
 from openvocab.text.vocabulary import clean, prompts_of_synonyms
 
 Id = int | str
+
+# The official folder, and Datumaro, keep these beside instances_*.json.
+_OTHER_TASKS = ("captions", "image_info", "labels", "panoptic", "person_keypoints", "stuff")
+_BYTES_NEAR_A_BOX = 1 << 16
+_LONGEST_EMPTY_MASK = 12  # bytes of JSON, such as null or [[]]
 
 
 class _Category(msgspec.Struct):
@@ -31,21 +40,32 @@ class _Category(msgspec.Struct):
 
 class _Image(msgspec.Struct, gc=False):
     id: Id
-    width: int
-    height: int
-    file_name: str = ""
+    width: int | None = None
+    height: int | None = None
+    file_name: str | None = None
     coco_url: str | None = None
     caption: str | None = None
     neg_category_ids: list[Id] | None = None
     not_exhaustive_category_ids: tuple[Id, ...] = ()
 
 
+class _Attributes(msgspec.Struct, gc=False):
+    """What CVAT adds to an annotation."""
+
+    rotation: object = None
+    occluded: object = None
+    is_crowd: object = None
+    iscrowd: object = None
+
+
 class _Annotation(msgspec.Struct, gc=False):
     image_id: Id
     bbox: tuple[float, float, float, float]
     category_id: Id | None = None
+    score: object = None
     area: float | None = None
-    iscrowd: bool | None = None
+    iscrowd: bool | float | None = None
+    attributes: _Attributes | list[object] | str | None = None
     segmentation: msgspec.Raw = msgspec.Raw(b"null")
     tokens_positive: list[tuple[int, int]] | None = None
 
@@ -57,39 +77,65 @@ class _File(msgspec.Struct):
     info: object = None
 
 
-def find_splits(path: Path) -> list[Split]:
-    """Find the splits of a JSON file, or of a folder that has such files in it or one level down."""
-    if path.is_file():
-        return [_split(path, _short_name(path))] if path.suffix.lower() == ".json" else []
-    files = [file for file in sorted([*path.glob("*.json"), *path.glob("*/*.json")]) if _has_boxes(file)]
-    uses = Counter(map(_short_name, files))
-    return [_split(file, name if uses[name := _short_name(file)] == 1 else file.stem) for file in files]
+class _Candidate(NamedTuple):
+    """A COCO file in a folder. It is `scored` if its boxes seem to be a model's detections."""
+
+    split: Split
+    scored: bool
+
+
+def find_splits(listing: Listing) -> list[Split]:
+    """Find the splits of a JSON file, or of the JSON files in a folder. Files of detections are not taken."""
+    if listing.path.is_file():
+        return [_split(file, listing) for file in listing.files([".json"])]
+    candidates = _candidates(listing)
+    roles = {role_of(split.name) for split, scored in candidates if not scored}
+    # Where the other files are splits, one more with scores, such as pseudo-labels for training, is a split too.
+    free_roles = {"train", "val", "test"} - roles if roles and None not in roles else set()
+    splits = [split for split, scored in candidates if not scored or role_of(split.name) in free_roles]
+    return with_distinct_names(splits, listing)
+
+
+def find_scored_splits(listing: Listing) -> list[Split]:
+    """Find the splits of a folder whose only annotations have scores."""
+    return with_distinct_names([split for split, _ in _candidates(listing)], listing)
 
 
 def file_table(path: Path) -> AnnotationTable:
     """Read a COCO file, whatever its name, through the cache of tables."""
-    return _split(path, _short_name(path)).table()
+    return _split(path, Listing(path)).table()
 
 
-def _has_boxes(path: Path) -> bool:
-    if path.name.startswith(".") or not path.stat().st_size:
-        return False
-    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-        return content.find(b'"bbox"') >= 0 and content.find(b'"images"') >= 0
+def is_other_task(file: Path) -> bool:
+    """Tell whether a file holds the captions, keypoints or the like of images whose boxes are in a file beside it."""
+    name = file.name.lower()
+    for task in _OTHER_TASKS:
+        if name.startswith(f"{task}_") and name.endswith(".json"):
+            twin = "instances" + name.removeprefix(task)
+            return task in ("captions", "image_info") or any(
+                each.name.lower() == twin for each in file.parent.iterdir()
+            )
+    return False
 
 
-def _short_name(path: Path) -> str:
-    in_split_folder = role_of(path.parent.name) and not role_of(path.stem)
-    return path.parent.name if in_split_folder else path.stem.removeprefix("instances_")
+def _candidates(listing: Listing) -> list[_Candidate]:
+    candidates = []
+    for path in listing.files([".json"]):
+        if not path.is_file() or not path.stat().st_size or is_other_task(path):
+            continue
+        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+            first_box = content.find(b'"bbox"')
+            is_empty = first_box < 0 and re.search(rb'"annotations"\s*:\s*\[\s*\]', content) is not None
+            if (first_box >= 0 or is_empty) and content.find(b'"images"') >= 0:
+                near = content[max(0, first_box - _BYTES_NEAR_A_BOX) : first_box + _BYTES_NEAR_A_BOX]
+                scored = bool(re.search(rb'"score"\s*:\s*"?0?\.\d', near)) and content.find(b'"model_labelled"') < 0
+                candidates.append(_Candidate(_split(path, listing), scored))
+    return candidates
 
 
-def _split(path: Path, name: str) -> Split:
-    folder = path.resolve().parent
-    roots = [folder, folder / "images", folder / "data"]
-    for top in (folder, folder.parent):
-        roots += [top / name, top / "images" / name, top / "images", top]
-        roots += [each for each in sorted(top.glob("*/")) if role_of(each.name) and role_of(each.name) == role_of(name)]
-    return Split(name, partial(read, path), [path], roots)
+def _split(path: Path, listing: Listing) -> Split:
+    name = file_split_name(path, listing)
+    return Split(name, partial(read, path), [path], usual_image_roots(path, name))
 
 
 def read(path: Path) -> AnnotationTable:
@@ -111,8 +157,8 @@ def read(path: Path) -> AnnotationTable:
     images: dict[str, Any] = {
         "id": id_column([image.id for image in file.images]),
         "file": [_file_name(image) for image in file.images],
-        "width": [image.width for image in file.images],
-        "height": [image.height for image in file.images],
+        "width": [image.width or 0 for image in file.images],
+        "height": [image.height or 0 for image in file.images],
     }
     if kind == "federated":
         images["absent"] = [_listed(image.neg_category_ids or (), labels) for image in file.images]
@@ -137,7 +183,7 @@ def _file_name(image: _Image) -> str:
     # LVIS v1 has no file names, and those of v0.5 are stale.
     if image.coco_url and (image.neg_category_ids is not None or not image.file_name):
         return "/".join(image.coco_url.split("/")[-2:])
-    return image.file_name
+    return image.file_name or ""
 
 
 def _listed(ids: Sequence[Id], labels: IdIndex) -> list[int]:
@@ -179,7 +225,8 @@ def _read_regions(
 
     rows = IdIndex([image.id for image in file.images])
     pseudo = isinstance(file.info, dict) and bool(file.info.get("model_labelled"))
-    chunks = []
+    marks_masks_as_crowds = _marks_masks_as_crowds(file)
+    chunks: list[pa.Table] = []
     for positions, records in decode_chunks(file.annotations, _Annotation, report):
         owners = rows.positions([record.image_id for record in records])
         if phrases is None:
@@ -189,6 +236,11 @@ def _read_regions(
                 _phrase(each, file.images[at]) if at >= 0 else "" for each, at in zip(records, owners, strict=True)
             ]
             classes = np.array([phrases.setdefault(text, len(phrases)) if text else -1 for text in found], np.int32)
+        for record in records:
+            if record.attributes or record.iscrowd:
+                _undo_export_habits(record, marks_masks_as_crowds)
+        if not chunks and not pseudo and any(isinstance(each.score, float) and each.score < 1 for each in records):
+            faults.warn("Files whose boxes have scores, so that they may be detections and not labels", path)
         boxes = np.array([record.bbox for record in records], np.float64).reshape(-1, 4)
         areas = np.array([record.area for record in records], np.float64)
         sound = (owners >= 0) & (classes >= 0) & np.isfinite(boxes).all(1)
@@ -201,11 +253,31 @@ def _read_regions(
             "area": np.where(np.isnan(areas), boxes[:, 2] * boxes[:, 3], areas),
             "crowd": [bool(record.iscrowd) for record in records],
             "pseudo": np.full(len(records), pseudo),
-            # Anything shorter is null or an empty list.
-            "mask": [bytes(record.segmentation) if len(record.segmentation) > 12 else None for record in records],
+            "mask": [
+                bytes(record.segmentation) if len(record.segmentation) > _LONGEST_EMPTY_MASK else None
+                for record in records
+            ],
         }
         chunks.append(region_table(columns).filter(sound))
     return chunks
+
+
+def _marks_masks_as_crowds(file: _File) -> bool:
+    """Datumaro, known by its blank `info`, and supervision set `iscrowd` on every mask that they write as RLE."""
+    blank_info = dict.fromkeys(["contributor", "date_created", "description", "url", "version", "year"], "")
+    return file.info == blank_info or {str(each.supercategory) for each in file.categories} == {"common-objects"}
+
+
+def _undo_export_habits(record: _Annotation, marks_masks_as_crowds: bool) -> None:
+    """Make an object of a brush mask that is marked as a crowd, and turn a box by CVAT's `rotation`."""
+    attributes = record.attributes if isinstance(record.attributes, _Attributes) else _Attributes()
+    is_exported_mask = marks_masks_as_crowds or attributes.occluded is not None
+    if record.iscrowd and is_exported_mask and bytes(record.segmentation).startswith(b"{"):
+        record.iscrowd = any(str(flag).lower() in ("true", "1") for flag in (attributes.is_crowd, attributes.iscrowd))
+    # The box of a mask is upright already.
+    if attributes.rotation and len(record.segmentation) <= _LONGEST_EMPTY_MASK:
+        with suppress(ValueError):  # a user's own attribute of that name
+            record.bbox, record.area = rotated_box(record.bbox, float(str(attributes.rotation))), None
 
 
 def _phrase(record: _Annotation, image: _Image) -> str:

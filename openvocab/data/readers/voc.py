@@ -1,122 +1,208 @@
 """Pascal VOC: an XML file for each image."""
 
+import math
+import re
 from collections import defaultdict
-from collections.abc import Callable
-from functools import cache, partial
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
-from xml.etree import ElementTree
+from typing import NamedTuple
+from xml.etree.ElementTree import Element
 
-from openvocab.data.split import Split, role_of
+from openvocab.data.geometry import Box, rotated_box
+from openvocab.data.listing import Listing
+from openvocab.data.readers.builder import Region, TableBuilder
+from openvocab.data.readers.xml_files import is_set, number, parse, recorded_size, root_tag
+from openvocab.data.split import Split, group_by_role
 from openvocab.data.table import AnnotationTable, Faults
-from openvocab.errors import UserError
-from openvocab.files import read_text
-from openvocab.media.images import UnreadableImage, comparable_name, image_size, is_image_name, locate
+from openvocab.files import read_lines
+from openvocab.media.images import comparable_name, locate
 from openvocab.text.vocabulary import clean
 
+_CONTAINERS = {"annotations", "jpegimages", "images", "labels"}
+_CLASS_FLAG = re.compile(r"\s(-1|0|1)\s*$")
+_ROTATED_TAGS = ("cx", "cy", "w", "h", "angle")
 
-def find_splits(path: Path) -> list[Split]:
+
+class _Member(NamedTuple):
+    """An image of a split: by its XML file, or by the image itself if it has no objects and so no XML file."""
+
+    xml_file: Path | None
+    image_file: Path | None = None
+
+
+def find_splits(listing: Listing) -> list[Split]:
     """Find a folder's splits: by the lists in ImageSets/Main, or else by the folders that the XML files are in."""
-    files = [file for file in sorted(path.rglob("*.[xX][mM][lL]")) if not _is_hidden(file.relative_to(path))]
-    if not files:
-        return []
-    lists = {file.stem: file for file in sorted(path.glob("ImageSets/Main/*.txt")) if "_" not in file.stem}
-    if {"train", "val"} <= lists.keys():
-        lists.pop("trainval", None)
-    groups: dict[str, list[Path]] = defaultdict(list)
-    for file in files:
-        groups[next(filter(role_of, file.relative_to(path).parts[:-1]), "all")].append(file)
-    if lists:
-        groups = {name: _listed(list_file, files) for name, list_file in lists.items()}
-    parse = cache(partial(_parse_all, tuple(files)))  # the classes are those of all splits
-    return [
-        Split(name, partial(_read, path, members, parse), [path, *lists.values(), *files], [path])
-        for name, members in groups.items()
+    files = [
+        file
+        for file in listing.files([".xml"])
+        if comparable_name(file.stem) in listing.images_by_stem or root_tag(file) in ("annotation", None)
     ]
+    if not files or not listing.path.is_dir():
+        return []
+    folder, lists = _Folder(listing, files), _image_lists(listing)
+    groups = {name: folder.listed(list_file) for name, list_file in lists.items()}
+    if not lists:
+        groups = {name: (list(map(_Member, own)), []) for name, own in group_by_role(files, listing).items()}
+    splits = []
+    for name, (members, faults) in groups.items():
+        used = [member.xml_file for member in members if member.xml_file]
+        empty_images = [member.image_file for member in members if member.image_file]
+        # The classes are those of all splits, and a folder changes when an image in it is added or renamed.
+        inputs = [listing.path, *lists.values(), *filter(Path.exists, files + empty_images), *folder.image_folders]
+        splits.append(Split(name, partial(folder.read, members, faults), inputs, [listing.path], used=used))
+    return splits
 
 
-def _is_hidden(path: Path) -> bool:
-    return any(part.startswith(".") for part in path.parts)
+def _image_lists(listing: Listing) -> dict[str, Path]:
+    """Each split's list. In a folder of several datasets, such as VOCdevkit, a name is like VOC2007/train."""
+    by_dataset: dict[tuple[str, ...], dict[str, Path]] = defaultdict(dict)
+    for file in listing.files([".txt"]):
+        parts = listing.parts(file)
+        if [part.lower() for part in parts[-3:-1]] == ["imagesets", "main"] and not _is_class_list(file):
+            by_dataset[parts[:-3]][file.stem] = file
+    lists = {}
+    for dataset, own in by_dataset.items():
+        has_both_halves = {"train", "val"} <= set(map(str.lower, own))
+        for name, file in own.items():
+            if not (has_both_halves and name.lower() == "trainval"):
+                lists["/".join([*dataset, name]) if len(by_dataset) > 1 else name] = file
+    return lists
 
 
-def _listed(list_file: Path, files: list[Path]) -> list[Path]:
-    by_stem = {comparable_name(file.stem): file for file in files}
-    members = []
-    for number, line in enumerate(read_text(list_file).splitlines(), 1):
-        if name := comparable_name(line.strip().replace("\\", "/").rpartition("/")[2]):
-            member = by_stem.get(name) or by_stem.get(Path(name).stem)
-            if member is None:
-                raise UserError(f"{list_file}, line {number}: there is no XML file for {line.strip()!r}.")
-            members.append(member)
-    return members
+def _is_class_list(file: Path) -> bool:
+    """A list such as cat_train.txt says of each image whether it shows that class."""
+    return "_" in file.stem and all(_CLASS_FLAG.search(line) for _, line in read_lines(file))
 
 
-def _parse_all(files: tuple[Path, ...]) -> dict[Path, ElementTree.Element | str]:
-    """Each file's root, or why it has none."""
-    roots: dict[Path, ElementTree.Element | str] = {}
-    for file in files:
-        try:
-            roots[file] = ElementTree.parse(file).getroot()
-        except (ElementTree.ParseError, ValueError) as error:
-            roots[file] = f"{file} is not valid XML: {error}."
-    return roots
+class _Folder:
+    """A dataset's XML files and images. They are paired by their paths, since a name may recur in other folders."""
 
+    def __init__(self, listing: Listing, files: list[Path]) -> None:
+        self.listing, self.files = listing, files
+        self.image_folders = sorted({file.parent for file in listing.images})
 
-def _read(
-    folder: Path, members: list[Path], parse: Callable[[], dict[Path, ElementTree.Element | str]]
-) -> AnnotationTable:
-    roots = parse()
-    parsed = [root for root in roots.values() if not isinstance(root, str)]
-    names = sorted({clean(name.text or "") for root in parsed for name in root.iterfind("object/name")} - {""})
-    labels = {name: label for label, name in enumerate(names)}
-    files_by_stem = defaultdict(list)
-    for image_file in filter(is_image_name, sorted(folder.rglob("*"))):
-        files_by_stem[comparable_name(image_file.stem)].append(image_file)
+    def _key(self, path: Path) -> tuple[str, ...]:
+        """The same for Annotations/cam1/a.xml and JPEGImages/cam1/a.jpg."""
+        folders = map(comparable_name, self.listing.parts(path)[:-1])
+        return (*(name for name in folders if name not in _CONTAINERS), comparable_name(path.stem))
 
-    faults = Faults()
-    images: dict[str, Any] = defaultdict(list)
-    regions: dict[str, Any] = defaultdict(list)
-    for file in members:
-        root = roots[file]
-        if isinstance(root, str):
-            faults.add(root, lost_images=1)
-            continue
-        image_file = _image_file(file, root, files_by_stem[comparable_name(file.stem)], folder)
-        try:
-            width, height = _size(root, image_file)
-        except UnreadableImage as error:
-            faults.add(f"{file}: {error}", lost_boxes=len(root.findall("object")), lost_images=1)
-            continue
-        for number, region in enumerate(root.iterfind("object"), 1):
-            try:
-                label = labels[clean(region.findtext("name", ""))]
-                x1, y1, x2, y2 = (
-                    float(region.findtext(f"bndbox/{side}", "")) for side in ("xmin", "ymin", "xmax", "ymax")
-                )
-            except (KeyError, ValueError):
-                faults.add(f"{file}: object {number} lacks a name, or a number in its bndbox.", lost_boxes=1)
+    def _by_key(self, files: list[Path]) -> dict[tuple[str, ...], list[Path]]:
+        groups = defaultdict(list)
+        for file in files:
+            groups[self._key(file)].append(file)
+        return dict(groups)
+
+    @cached_property
+    def _xml_by_key(self) -> dict[tuple[str, ...], list[Path]]:
+        return self._by_key(self.files)
+
+    @cached_property
+    def _images_by_key(self) -> dict[tuple[str, ...], list[Path]]:
+        return self._by_key(self.listing.images)
+
+    @cached_property
+    def _xml_by_stem(self) -> dict[str, list[Path]]:
+        groups: dict[str, list[Path]] = defaultdict(list)
+        for key, files in self._xml_by_key.items():
+            groups[key[-1]] += files
+        return dict(groups)
+
+    @cached_property
+    def _roots(self) -> dict[Path, Element | str]:
+        return {file: parse(file) for file in self.files}
+
+    def listed(self, list_file: Path) -> tuple[list[_Member], list[str]]:
+        """Find what a list in ImageSets/Main names. Gives the members, and a fault for each line that names none."""
+        members, faults = [], []
+        for line_number, line in read_lines(list_file):
+            if member := self._member(list_file.parents[2], line.strip().replace("\\", "/")):
+                members.append(member)
+            else:
+                faults.append(f"{list_file}, line {line_number}: there is no one XML file or image {line.strip()!r}.")
+        return members, faults
+
+    def _member(self, dataset: Path, line: str) -> _Member | None:
+        keys = [self._key(dataset / name.lstrip("/")) for name in (f"{line}.xml", line)]  # a line may have a suffix
+        for key in keys:
+            if key in self._xml_by_key:
+                return _Member(self._xml_by_key[key][0])
+        for key in keys:
+            images = self._images_by_key.get(key, [])
+            files = [file for file in self._xml_by_stem.get(key[-1], []) if file.is_relative_to(dataset)]
+            if images:  # so an XML file that has an image of its own is another one's
+                files = [file for file in files if self._key(file) not in self._images_by_key]
+            if len(files) == 1:
+                return _Member(files[0])
+            images = images or self.listing.images_by_stem.get(key[-1], [])
+            if not files and len(images) == 1:
+                return _Member(None, images[0])
+        return None
+
+    def _image_file(self, file: Path, root: Element) -> Path:
+        """The image that is named like the XML file. `filename` comes second, because renaming leaves it stale."""
+        key, recorded = self._key(file), root.findtext("filename", file.stem).strip()
+        candidates = self._images_by_key.get(key) or [
+            each for each in self.listing.images_by_stem.get(key[-1], []) if self._key(each) not in self._xml_by_key
+        ]
+        if len(candidates) > 1:
+            return max(candidates, key=lambda each: (len({*each.parts} & {*file.parts}), recorded.endswith(each.name)))
+        if candidates:
+            return candidates[0]
+        tops = [top for top in file.parents if top.is_relative_to(self.listing.path)]
+        folders = [file.parent, *(top / name for top in tops for name in ("JPEGImages", "images"))]
+        found = next(filter(None, (locate(folder, recorded) for folder in folders)), None)
+        is_anothers = found and comparable_name(found.stem) == key[-1]
+        return found if found and not is_anothers else file.with_name(Path(recorded or file.stem).name)
+
+    def read(self, members: list[_Member], list_faults: list[str]) -> AnnotationTable:
+        """Parse a split.
+
+        members, list_faults: as `listed` gives them.
+        """
+        parsed = [root for root in self._roots.values() if not isinstance(root, str)]
+        names = sorted({clean(name.text or "") for root in parsed for name in root.iterfind("object/name")} - {""})
+        labels = {name: label for label, name in enumerate(names)}
+        table, seen = TableBuilder(), set()
+        for fault in list_faults:
+            table.faults.add(fault, lost_images=1)
+        for file, image_file in members:
+            root = self._roots[file] if file else Element("annotation")
+            if isinstance(root, str) or root.tag != "annotation":
+                table.faults.add(root if isinstance(root, str) else f"{file} is not VOC's XML.", lost_images=1)
                 continue
-            regions["image"].append(len(images["file"]))
-            regions["label"].append(label)
-            regions["box"].append((x1, y1, x2 - x1, y2 - y1))
-        images["file"].append(str(image_file.resolve()))
-        images["width"].append(width)
-        images["height"].append(height)
-    return AnnotationTable.build(folder, "detection", {"name": names}, images, regions, faults)
+            if file:
+                image_file = self._image_file(file, root)
+            assert image_file is not None
+            if image_file in seen:
+                table.faults.warn("Repeated entries for an image, which were left out", file or image_file)
+                continue
+            seen.add(image_file)
+            size = recorded_size(root.findtext("size/width"), root.findtext("size/height"))
+            if size := size or table.measure(image_file, len(root.findall("object"))):
+                table.add_image(image_file.absolute(), size, _regions(file, root, labels, table.faults))
+        return table.build(self.listing.path, {"name": names})
 
 
-def _image_file(file: Path, root: ElementTree.Element, same_stem: list[Path], folder: Path) -> Path:
-    """The nearest image named like the XML file. `filename` comes second, because renaming leaves it stale."""
-    if same_stem:
-        return max(same_stem, key=lambda image_file: len(set(image_file.parents) & set(file.parents)))
-    recorded = root.findtext("filename", file.stem).strip()
-    found = (locate(top, recorded) for top in (file.parent, folder / "JPEGImages", folder / "images"))
-    return next(filter(None, found), folder / recorded)
+def _regions(file: Path | None, root: Element, labels: dict[str, int], faults: Faults) -> list[Region]:
+    regions = []
+    objects = root.findall("object")
+    for position, element in enumerate(objects, 1):
+        try:
+            label = labels[clean(element.findtext("name", ""))]
+            regions.append(Region(label, _box(element), difficult=is_set(element.findtext("difficult"))))
+        except (KeyError, ValueError):
+            faults.add(f"{file}: object {position} lacks a name, or a number in its bndbox.", lost_boxes=1)
+    for _ in range(len(list(root.iter("bndbox"))) - len(objects)):
+        faults.warn("Boxes that are no object's own, such as those of parts, which were left out", file)
+    return regions
 
 
-def _size(root: ElementTree.Element, image_file: Path) -> tuple[int, int]:
-    try:
-        width, height = (int(float(root.findtext(f"size/{side}", ""))) for side in ("width", "height"))
-    except ValueError:
-        return image_size(image_file)
-    return (width, height) if width and height else image_size(image_file)
+def _box(element: Element) -> Box:
+    box = element.find("bndbox")
+    if box is None:  # roLabelImg's rotated box
+        x, y, width, height, angle = (number(element.findtext(f"robndbox/{tag}")) for tag in _ROTATED_TAGS)
+        return rotated_box((x - width / 2, y - height / 2, width, height), math.degrees(angle))
+    x1, y1, x2, y2 = map(number, map(box.findtext, ("xmin", "ymin", "xmax", "ymax")))
+    attributes = element.find("attributes")  # CVAT's
+    rotation = None if attributes is None else attributes.findtext("attribute[name='rotation']/value")
+    return rotated_box((x1, y1, x2 - x1, y2 - y1), number(rotation) if rotation else 0)

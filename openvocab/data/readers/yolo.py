@@ -1,43 +1,102 @@
-"""YOLO text labels, boxes or polygons, with a `data.yaml`."""
+"""The layouts of YOLO datasets: with a `data.yaml`, with Darknet's `obj.data`, or with only a list of class names."""
 
-import json
-from collections import defaultdict
+import math
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import yaml
 
-from openvocab.data.split import Split
-from openvocab.data.table import AnnotationTable, Faults
+from openvocab.data.listing import Listing
+from openvocab.data.readers import yolo_labels
+from openvocab.data.split import Split, group_by_role, role_of
 from openvocab.errors import UserError
-from openvocab.files import read_text
-from openvocab.media.images import UnreadableImage, image_size, is_image_name, locate
+from openvocab.files import read_lines, read_text
+from openvocab.media.images import is_image_name, locate
 from openvocab.text.vocabulary import clean
 
-_SUFFIXES = (".yaml", ".yml")
-_LARGEST_FRACTION = 1.5  # exporters let boxes stick out a little; anything larger is in pixels
+_SETTINGS_SUFFIXES = (".yaml", ".yml", ".data")
+_NAMES_FILES = ("classes.txt", "labels.txt", "_darknet.labels")
+_NOT_SPLITS = {"names", "nc", "path", "download", "kpt_shape", "flip_idx", "backup", "results"}
+_NO_PATH = re.compile(r"|~|null|none|true|false|\d*\.\d+|.*\n.*|https?://.*|.*[^/\\]{250}.*", re.IGNORECASE | re.DOTALL)
 
 
-def find_splits(path: Path) -> list[Split]:
-    """Find the splits that a `data.yaml` lists, given the file or its folder."""
-    files = [path] if path.is_file() else sorted(path.iterdir(), key=lambda file: (file.stem != "data", file))
-    for file in files:
-        if file.suffix.lower() in _SUFFIXES and not file.name.startswith("."):
-            settings = _read_settings(file)
-            if "names" in settings or file == path:
-                return _splits(file, settings)
+@dataclass(frozen=True)
+class _Settings:
+    """What holds for all splits.
+
+    files: where it was read, the main file first.
+    names, keypoint_numbers: as for `yolo_labels.read`.
+    """
+
+    files: list[Path]
+    names: dict[int, str]
+    keypoint_numbers: int = 0
+
+    def split(self, name: str, images: list[Path], folders: Sequence[Path], problems: Sequence[str] = ()) -> Split:
+        """Make the split of these images. The other arguments are `Split`'s."""
+        pairs = yolo_labels.pair_with_labels(images)
+        inputs = [*self.files, *(each for pair in pairs for each in pair if each and each.exists())]
+        read = partial(yolo_labels.read, self.files[0], self.names, self.keypoint_numbers, pairs)
+        root = self.files[0].resolve().parent
+        return Split(name, read, inputs, [root], folders=folders, problems=problems, missing=not images)
+
+
+def find_splits(listing: Listing) -> list[Split]:
+    """Find the splits that a `data.yaml` or an `obj.data` describes, given the file or its folder."""
+    path = listing.path
+    return _first_described([path] if path.is_file() else path.iterdir(), path)
+
+
+def find_other_splits(listing: Listing) -> list[Split]:
+    """Find a dataset whose `data.yaml` is in a subfolder, or which has only a file of class names."""
+    if splits := _first_described(listing.files(_SETTINGS_SUFFIXES), listing.path):
+        return splits
+    files = [
+        file
+        for file in listing.files([".txt", ".names", ".labels"])
+        if file.name.lower() in _NAMES_FILES or file.suffix.lower() == ".names"
+    ]
+    if not files:
+        return []
+    lists = {file: _listed_names(file) for file in files}
+    longest = max(files, key=lambda file: len(lists[file]))
+    for file, names in lists.items():
+        if names != lists[longest][: len(names)]:
+            raise UserError(f"{file} and {longest} name different classes. Give each one's folder by itself.")
+    splits = _splits_by_folder(_Settings([longest], _class_names(longest, lists[longest])), listing.folder)
+    return splits if any(file.suffix.lower() == ".txt" for split in splits for file in split.inputs[1:]) else []
+
+
+def _first_described(files: Iterable[Path], given: Path) -> list[Split]:
+    candidates = [file for file in files if file.suffix.lower() in _SETTINGS_SUFFIXES and not file.name.startswith(".")]
+    for file in sorted(filter(Path.is_file, candidates), key=lambda file: (len(file.parts), file.stem != "data", file)):
+        content = _read_darknet(file) if file.suffix.lower() == ".data" else _read_yaml(file)
+        if "names" in content or file == given:
+            return _described_splits(file, content)
     return []
 
 
-def _read_settings(file: Path) -> dict[str, Any]:
+def _read_yaml(file: Path) -> dict[str, Any]:
     try:
         # BaseLoader keeps names such as `no` and `007` as text.
-        settings = yaml.load(read_text(file), yaml.BaseLoader)
+        content = yaml.load(read_text(file), yaml.BaseLoader)
     except (yaml.YAMLError, RecursionError) as error:
         raise UserError(f"{file} is not valid YAML: {error}") from error
-    return settings if isinstance(settings, dict) else {}
+    return content if isinstance(content, dict) else {}
+
+
+def _read_darknet(file: Path) -> dict[str, Any]:
+    if file.stat().st_size > 1 << 16:  # the suffix is also that of weights
+        return {}
+    return dict(re.findall(r"^[ \t]*([^#=\n]+?)[ \t]*=[ \t]*(.*?)[ \t]*$", read_text(file), re.MULTILINE))
+
+
+def _listed_names(file: Path) -> list[str]:
+    return [clean(line) for _, line in read_lines(file)]
 
 
 def _class_names(file: Path, names: object) -> dict[int, str]:
@@ -49,23 +108,60 @@ def _class_names(file: Path, names: object) -> dict[int, str]:
     return dict(sorted((int(id_), clean(name)) for id_, name in pairs))
 
 
-def _splits(file: Path, settings: dict[str, Any]) -> list[Split]:
-    names = _class_names(file, settings.get("names"))
-    folder = file.resolve().parent
-    roots = [folder]
-    if settings.get("path") and (named_root := locate(folder, str(settings["path"]))):
+def _settings(file: Path, content: dict[str, Any]) -> _Settings:
+    files, names = [file], content.get("names")
+    if isinstance(names, str) and not _NO_PATH.fullmatch(names):
+        names_file = locate(file.parent, names)
+        if not names_file or not names_file.is_file():
+            raise UserError(f"{file}: `names` is {names!r}, which is neither a list of class names nor a file of them.")
+        files, names = [file, names_file], _listed_names(names_file)
+    shape = content.get("kpt_shape") or ["0"]
+    if not isinstance(shape, list) or not all(str(each).isdecimal() for each in shape):
+        raise UserError(f"{file}: `kpt_shape` must be two whole numbers, such as [17, 3].")
+    return _Settings(files, _class_names(file, names), math.prod(map(int, shape)))
+
+
+def _described_splits(file: Path, content: dict[str, Any]) -> list[Split]:
+    settings, roots = _settings(file, content), [file.resolve().parent]
+    if content.get("path") and (named_root := locate(roots[0], str(content["path"]))):
         roots.append(named_root)
-    splits = []
-    for name in ("train", "val", "valid", "test"):
-        entries = settings.get(name) or []
-        found = [_entry(roots, str(entry)) for entry in (entries if isinstance(entries, list) else [entries])]
-        if image_files := [image_file for entry in found if entry for image_file in _image_files(entry, folder)]:
-            pairs = [(image_file, _label_file(image_file)) for image_file in image_files]
-            inputs = [file, *(each for pair in pairs for each in pair if each and each.exists())]
-            splits.append(Split(name, partial(_read, file, names, pairs), inputs, [folder]))
-    if not splits:
-        raise UserError(f"{file}: no images were found at its `train`, `val` or `test`. Correct those paths.")
-    return splits
+    splits, images = [], {}
+    for key, value in content.items():
+        if key in _NOT_SPLITS:
+            continue
+        entries = [each for each in (value if isinstance(value, list) else [value]) if isinstance(each, str)]
+        found = {entry: _image_files(roots, entry) for entry in entries if not _NO_PATH.fullmatch(entry)}
+        images[key] = [image for own in found.values() for image in own]
+        if images[key] or (found and role_of(key)) or any(re.search(r"images/|\.txt$", entry) for entry in found):
+            problems = [
+                f"{file}: `{key}` names {entry}, where no images were found. Correct or remove that path."
+                for entry, own in found.items()
+                if not own
+            ]
+            folders = [_dataset_folder(own[0], roots) for own in found.values() if own]
+            splits.append(settings.split(key, images[key], folders, problems))
+    # A key such as `root` may name the folder that holds the splits.
+    usual = [set(own) for key, own in images.items() if own and role_of(key)]
+    splits = [each for each in splits if role_of(each.name) or not any(own < {*images[each.name]} for own in usual)]
+    splits = splits or _splits_by_folder(settings, roots[-1])
+    if all(split.missing for split in splits):
+        raise UserError(splits[0].problems[0] if splits else f"{file} names no split, and no images are beside it.")
+    return sorted(splits, key=lambda split: ("train", "val", "test", None).index(role_of(split.name)))
+
+
+def _splits_by_folder(settings: _Settings, folder: Path) -> list[Split]:
+    listing = Listing(folder.resolve())
+    return [settings.split(name, own, [listing.path]) for name, own in group_by_role(listing.images, listing).items()]
+
+
+def _dataset_folder(image_file: Path, roots: list[Path]) -> Path:
+    """The folder that holds an image's split and the others. It need not be the one that the settings are in."""
+    folders = image_file.parents
+    images = next((each for each in folders if each.name.lower() in yolo_labels.IMAGE_FOLDERS), None)
+    root = next((each for each in folders if each in roots), None)
+    if images and (root is None or root in images.parents):
+        return images.parents[1] if role_of(images.parent.name) and images.parents[1] == root else images.parent
+    return root or image_file.parent
 
 
 def _entry(roots: list[Path], recorded: str) -> Path | None:
@@ -81,60 +177,15 @@ def _ends_alike(path: Path, recorded: str) -> bool:
     return path.name != "images" or len(parts) == 1 or not any(each.is_dir() for each in path.iterdir())
 
 
-def _image_files(entry: Path, folder: Path) -> list[Path]:
-    if entry.is_dir():
-        return [image_file for image_file in sorted(entry.rglob("*")) if is_image_name(image_file)]
-    lines = filter(None, map(str.strip, read_text(entry).splitlines()))
-    return [locate(entry.parent, line) or locate(folder, line) or folder / line for line in lines]
-
-
-def _label_file(image_file: Path) -> Path | None:
-    parts = list(image_file.parent.parts)
-    folders = [image_file.parent]
-    if marks := [at for at, part in enumerate(parts) if part.lower() == "images"]:
-        top = Path(*parts[: marks[-1]])
-        folders.insert(0, (locate(top, "labels") or top).joinpath(*parts[marks[-1] + 1 :]))
-    return next(filter(None, (locate(folder, image_file.stem + ".txt") for folder in folders)), None)
-
-
-def _read(file: Path, names: dict[int, str], pairs: list[tuple[Path, Path | None]]) -> AnnotationTable:
-    labels = {id_: label for label, id_ in enumerate(names)}
-    faults = Faults()
-    images: dict[str, Any] = defaultdict(list)
-    regions: dict[str, Any] = defaultdict(list)
-    for image_file, label_file in pairs:
-        text = read_text(label_file) if label_file else ""
-        lines = [(number, line) for number, line in enumerate(text.splitlines(), 1) if line.strip()]
-        try:
-            width, height = image_size(image_file)
-        except UnreadableImage as error:
-            faults.add(str(error), lost_boxes=len(lines), lost_images=1)
-            continue
-        for number, line in lines:
-            try:
-                label, box, mask = _region(line, labels, width, height)
-            except ValueError as error:
-                faults.add(f"{label_file}, line {number}: {error}.", lost_boxes=1)
-                continue
-            for column, value in (("image", len(images["file"])), ("label", label), ("box", box), ("mask", mask)):
-                regions[column].append(value)
-        for column, value in (("file", str(image_file)), ("width", width), ("height", height)):
-            images[column].append(value)
-    classes = {"id": list(names), "name": list(names.values())}
-    return AnnotationTable.build(file, "detection", classes, images, regions, faults)
-
-
-def _region(line: str, labels: dict[int, int], width: int, height: int) -> tuple[int, list[float], str | None]:
-    """A line's label, xywh box in pixels, and polygon as JSON."""
-    class_id, *fractions = map(float, line.split())
-    if class_id not in labels:
-        raise ValueError(f"the class id {line.split()[0]} is not in `names`, which has {len(labels)} classes")
-    if len(fractions) < 4 or len(fractions) % 2:
-        raise ValueError(f"expected a class and then 4 numbers or a polygon, and found {len(fractions)} numbers")
-    if not (np.abs(fractions) <= _LARGEST_FRACTION).all():
-        raise ValueError("the coordinates look like pixels. Divide them by the image's width and height")
-    points = np.reshape(fractions, (-1, 2)) * (width, height)
-    if len(points) == 2:
-        centre, size = points
-        return labels[int(class_id)], [*(centre - size / 2), *size], None
-    return labels[int(class_id)], [*points.min(0), *np.ptp(points, axis=0)], json.dumps([points.ravel().tolist()])
+def _image_files(roots: list[Path], recorded: str) -> list[Path]:
+    """The images of an entry in the settings: a folder, or a text file that lists them."""
+    entry = roots[-1] if recorded in (".", "./") else _entry(roots, recorded)
+    if entry and (entry.is_dir() or is_image_name(entry)):
+        return Listing(entry).images
+    if not entry or entry.suffix.lower() not in (".txt", ".list", ".part", ""):
+        return []
+    lines = [line.strip() for _, line in read_lines(entry) if not line.startswith("#")]
+    if not any(is_image_name(Path(line)) for line in lines):
+        return []
+    tops = dict.fromkeys([entry.parent, *roots])
+    return [next(filter(None, (locate(top, line) for top in tops)), roots[0] / line) for line in lines]

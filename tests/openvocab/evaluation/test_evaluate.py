@@ -17,7 +17,8 @@ def content(tmp_path, model_file):
     content["annotations"] = []
     for image in content["images"]:
         found = detector(tmp_path / "images" / image["file_name"])[::2]
-        for (x1, y1, x2, y2), label in zip(found.xyxy.round().tolist(), found.class_id.tolist(), strict=True):
+        boxes = zip(map(tuple, found.xyxy.round().tolist()), found.class_id.tolist(), strict=True)
+        for (x1, y1, x2, y2), label in dict.fromkeys(boxes):  # YOLO's repeated lines count once
             content["annotations"].append(
                 {"id": len(content["annotations"]) + 1, "image_id": image["id"], "category_id": 3 * label + 2}
                 | {"bbox": [x1, y1, x2 - x1, y2 - y1], "area": (x2 - x1) * (y2 - y1), "iscrowd": 0}
@@ -47,3 +48,14 @@ def test_an_unreadable_image_is_an_error(tmp_path, shapes, model_file, refused):
     shutil.copytree(shapes, tmp_path / "shapes")
     (tmp_path / "shapes/val/00003.png").write_bytes(b"junk")
     assert "00003.png is damaged" in refused("evaluate", model_file, tmp_path / "shapes")
+
+
+def test_masks_have_a_results_file_of_their_own_without_boxes(tmp_path, shapes, model_file, cli):
+    status, output, errors = cli("evaluate", model_file, shapes, "--size", 128, "--results", tmp_path / "r.json")
+    assert status == 0, errors
+    boxes, masks = (json.loads((tmp_path / name).read_text()) for name in ("r.json", "r.segm.json"))
+    assert {tuple(record) for record in boxes} == {("image_id", "category_id", "score", "bbox")}
+    assert {tuple(record) for record in masks} == {("image_id", "category_id", "score", "segmentation")}
+    rescored = json.loads(cli("score", tmp_path / "r.segm.json", shapes, "--iou-type", "segm")[1])
+    assert rescored.items() <= json.loads(output).items()
+    assert "r.segm.json" in cli("score", tmp_path / "r.json", shapes, "--iou-type", "segm")[2]
