@@ -3,6 +3,7 @@
 import importlib.util
 import logging
 import shutil
+import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -17,6 +18,9 @@ if TYPE_CHECKING:
     from openvocab.models.torch_backend import TorchBackend
 
 logger = logging.getLogger(__name__)
+
+# Held to build or trace a model: MMEngine's default scope and PyTorch's exporter each have one state for a process.
+BUILDING = threading.RLock()
 
 
 class NotConverted(UserError):
@@ -50,8 +54,9 @@ def open_converted(
     except UserError as error:
         if not convert:
             raise NotConverted(f"{model} has not been converted.") from error
-    _convert(model, original(), path)
-    return open_graph()
+    with BUILDING:
+        _convert(model, original(), path)
+        return open_graph()
 
 
 def _convert(model: PathLike, backend: "TorchBackend", path: Path) -> None:

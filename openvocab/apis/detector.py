@@ -1,21 +1,24 @@
 """The Python interface to prediction."""
 
+import copy
 import os
-from collections.abc import Iterable, Iterator, Mapping
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, overload
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar, cast, overload
 
 import numpy as np
 from numpy.typing import ArrayLike
 from PIL import Image
 
-from openvocab.apis.opening import open_backend
+from openvocab.apis.opening import absolute_model, open_backend
 from openvocab.errors import UserError
 from openvocab.files import PathLike, class_list
 from openvocab.inference.predictor import Predictor
 from openvocab.inference.saved_prompts import LearnedParts, read_saved_prompts, write_saved_prompts
 from openvocab.media.drawing import as_detections
 from openvocab.media.images import as_bgr
+from openvocab.media.sources import find_sources
 from openvocab.text.phrases import noun_phrases
 from openvocab.text.prompt_files import read_prompts
 from openvocab.text.vocabulary import Prompts, Vocabulary, clean, prompts_of_synonyms
@@ -24,14 +27,35 @@ from openvocab.threads import map_ahead
 if TYPE_CHECKING:
     from supervision import Detections
 
+Item = TypeVar("Item")
 ImageInput = PathLike | Image.Image | np.ndarray
+NamedPrompts = Mapping[str, str | Sequence[str]]  # from each class's name to its prompt or synonyms
+
+
+class _Pickled(NamedTuple):
+    """What a pickle keeps of a `Detector`. The weights stay in the model's file.
+
+    identity: the model's `ModelInfo.identity`.
+    backend_options, predictor_options: the keywords of `open_backend` and of `Predictor`.
+    """
+
+    model: PathLike
+    identity: str
+    backend_options: dict[str, Any]
+    predictor_options: dict[str, Any]
+    vocabulary: Vocabulary
+    learned: Mapping[str, list[float]]
 
 
 class Detector:
     """Finds what prompts name in images: paths, PIL images, or BGR arrays as OpenCV gives them.
 
+    Threads may share it: a call or a stream keeps the prompts that it started with. It can be copied and pickled,
+    with its current prompts. A pickle names the model's file, which must still be there when it is loaded.
+
     model: a name from `openvocab models`, a model file, a checkpoint or an export.
-    prompts: one, a list, or a list of synonym lists. Or give `prompts_file`, or a `caption` to take noun phrases from.
+    prompts: one, a list, a list of synonym lists, or a mapping from class names to prompts.
+        Or give `prompts_file`, or a `caption` to take noun phrases from.
         The default is the model's own classes, or LVIS's if it has none.
     The other keywords are the options of `openvocab predict`.
     """
@@ -39,7 +63,7 @@ class Detector:
     def __init__(
         self,
         model: PathLike,
-        prompts: Prompts | None = None,
+        prompts: Prompts | NamedPrompts | None = None,
         *,
         prompts_file: PathLike | None = None,
         caption: str | None = None,
@@ -53,22 +77,59 @@ class Detector:
         convert: bool = True,
         cuda_graphs: bool = False,
     ) -> None:
-        self.model, self.device = model, device
+        self.model, self.device = absolute_model(model), device
         vocabulary, learned = choose_vocabulary(prompts, prompts_file, caption)
-        backend = open_backend(model, device, precision, engine, convert, cuda_graphs)
+        self._backend_options: dict[str, Any] = {
+            "device": device,
+            "precision": precision,
+            "engine": engine,
+            "convert": convert,
+            "cuda_graphs": cuda_graphs,
+        }
+        backend = open_backend(self.model, **self._backend_options)
         self.predictor = Predictor(backend, score_thr, max_detections, size, square)
-        if learned:
-            self.predictor.learned |= learned.for_model(backend.info)
-        self.predictor.set_vocabulary(vocabulary or default_vocabulary(backend.info.classes, backend.info.prompts))
+        self.predictor.set_vocabulary(
+            vocabulary or default_vocabulary(backend.info.classes, backend.info.prompts),
+            learned.for_model(backend.info) if learned else None,
+        )
+
+    def __getstate__(self) -> _Pickled:
+        predictor, snapshot = self.predictor, self.predictor.snapshot
+        options = {
+            "score_thr": predictor.score_thr,
+            "max_detections": predictor.max_detections,
+            "size": predictor.size,
+            "square": predictor.square,
+        }
+        identity = predictor.backend.info.identity
+        return _Pickled(self.model, identity, self._backend_options, options, snapshot.vocabulary, snapshot.learned)
+
+    def __setstate__(self, state: _Pickled) -> None:
+        self.model, self.device = state.model, state.backend_options["device"]
+        self._backend_options = state.backend_options
+        backend = open_backend(self.model, **self._backend_options)
+        if backend.info.identity != state.identity:
+            raise UserError(f"{self.model} has other weights than when this Detector was pickled. Make a new one.")
+        self.predictor = Predictor(backend, **state.predictor_options)
+        self.predictor.set_vocabulary(state.vocabulary, state.learned)
+
+    def __copy__(self) -> Self:
+        """Give a detector with prompts and options of its own. The weights never change, so they are shared."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), predictor=copy.copy(self.predictor))
+        return twin
+
+    def __deepcopy__(self, memo: dict[int, object]) -> Self:
+        return copy.copy(self)
 
     @property
     def names(self) -> list[str]:
         """What a detection's `class_id` indexes."""
         return self.predictor.vocabulary.names
 
-    def set_prompts(self, prompts: Prompts) -> None:
-        """Change what is looked for, to one prompt, a list, or a list of synonym lists."""
-        self.predictor.set_vocabulary(Vocabulary.of(prompts))
+    def set_prompts(self, prompts: Prompts | NamedPrompts) -> None:
+        """Change what later calls look for. `prompts` is as for the constructor."""
+        self.predictor.set_vocabulary(_as_vocabulary(prompts))
 
     @overload
     def __call__(self, images: ImageInput) -> "Detections": ...
@@ -77,20 +138,31 @@ class Detector:
     def __call__(self, images: list[ImageInput] | tuple[ImageInput, ...]) -> list["Detections"]: ...
 
     def __call__(self, images: ImageInput | Iterable[ImageInput]) -> "Detections | list[Detections]":
-        """Detections, best first and in the pixels of the upright image; a list of them for a list."""
+        """Give the detections, best first and in the pixels of the upright image; a list of them for a list."""
         if not isinstance(images, str | os.PathLike | Image.Image | np.ndarray):
             return list(self.stream(images))
-        (found,) = self.predictor.detect([self.predictor.prepare(as_bgr(images))])
-        return as_detections(found, self.names)
+        snapshot = self.predictor.snapshot
+        (found,) = self.predictor.detect([self.predictor.prepare(as_bgr(images))], snapshot)
+        return as_detections(found, snapshot.vocabulary.names)
 
-    def stream(self, images: Iterable[ImageInput]) -> Iterator["Detections"]:
-        """Detect in any number of images, which are decoded and scaled while the network runs."""
-        if not isinstance(images, Iterable):
-            raise UserError(f"Expected a path, a PIL image, an array or a list of them, and got {images!r}.")
-        # A producer of frames may reuse its array.
-        owned = (each.copy() if isinstance(each, np.ndarray | Image.Image) else each for each in images)
-        inputs = map_ahead(lambda image: self.predictor.prepare(as_bgr(image)), owned)
-        return (as_detections(found, self.names) for found in self.predictor.detect(inputs))
+    def stream(self, images: PathLike | int | Iterable[ImageInput]) -> Iterator["Detections"]:
+        """Detect in any number of images, which are decoded and scaled while the network runs.
+
+        images: an iterable of images, or a SOURCE of `openvocab predict`: an image, a video, a folder, a pattern or a
+            camera's number. A file that can't be read raises a UserError, after the detections of all before it.
+        """
+        snapshot = self.predictor.snapshot
+        faults: list[UserError] = []
+        frames = _until_fault(_frames(images), faults)
+        inputs = map_ahead(lambda image: self.predictor.prepare(as_bgr(image)), frames)
+
+        def detections() -> Iterator["Detections"]:
+            for found in self.predictor.detect(_until_fault(inputs, faults), snapshot):
+                yield as_detections(found, snapshot.vocabulary.names)
+            if faults:
+                raise faults[-1]  # of two, that of the earlier image
+
+        return detections()
 
     def learn_prompt(self, name: str, examples: Iterable[tuple[ImageInput, ArrayLike]]) -> None:
         """Make the prompt `name` mean what some boxes show, and add it to the prompts.
@@ -100,22 +172,59 @@ class Detector:
         from openvocab.apis.finetuning.examples import learn_from_examples
 
         name, predictor = Vocabulary.of(name).prompts[0], self.predictor
-        pairs = [(as_bgr(image), np.asarray(boxes, float)) for image, boxes in examples]
-        predictor.learned[name] = learn_from_examples(self.model, name, pairs, predictor.size, self.device)
-        current = predictor.vocabulary
-        added = [] if name in current.prompts else [name]
-        predictor.set_vocabulary(Vocabulary.of([*current.synonyms, *added], [*current.names, *added]))
+        pairs = [(as_bgr(_refuse_tensor(image)), np.asarray(boxes, float)) for image, boxes in examples]
+        predictor.add_learned_prompt(name, learn_from_examples(self.model, name, pairs, predictor.size, self.device))
 
     def save_prompts(self, path: PathLike) -> None:
         """Write the prompts, learned ones included, as a .safetensors file that `prompts_file` takes."""
-        predictor = self.predictor
-        write_saved_prompts(Path(path), predictor.vocabulary, predictor.learned, predictor.backend.info)
+        snapshot = self.predictor.snapshot
+        write_saved_prompts(Path(path), snapshot.vocabulary, snapshot.learned, self.predictor.backend.info)
+
+
+def _frames(images: PathLike | int | Iterable[ImageInput]) -> Iterator[ImageInput]:
+    """Give the images that the argument of `Detector.stream` stands for. A wrong argument is refused at once."""
+    if isinstance(images, str | os.PathLike | int):
+        sources = find_sources([str(images) if isinstance(images, int) else os.fspath(images)])
+        return (frame for source in sources for frame in source.frames())
+    is_grey = isinstance(images, np.ndarray) and images.ndim == 2
+    is_colour = isinstance(images, np.ndarray) and images.ndim == 3 and images.shape[2] in (1, 3, 4)
+    if isinstance(images, Image.Image) or is_grey or is_colour:
+        images = [cast(ImageInput, images)]
+    if not isinstance(_refuse_tensor(images), Iterable):
+        raise UserError(f"Expected a path, a PIL image, an array or a list of them, and got {images!r}.")
+    # A producer of frames may reuse its array.
+    return (each.copy() if isinstance(each, np.ndarray | Image.Image) else _refuse_tensor(each) for each in images)
+
+
+def _refuse_tensor(value: Item) -> Item:
+    """Pass anything on but a torch tensor, which does not say whether it is RGB or BGR, nor what its range is."""
+    torch = sys.modules.get("torch")  # an export runs without it
+    if torch and isinstance(value, torch.Tensor):
+        raise UserError(
+            f"Got a torch tensor of shape {tuple(value.shape)}, whose colour order and range can't be told. Give a "
+            "(height, width, 3) uint8 array in BGR, or for torchvision's (3, height, width) RGB, `to_pil_image(tensor)`."
+        )
+    return value
+
+
+def _until_fault(items: Iterator[Item], faults: list[UserError]) -> Iterator[Item]:
+    """End at the first UserError and add it to `faults`, so that the items that were read ahead are not lost."""
+    try:
+        yield from items
+    except UserError as error:
+        faults.append(error)
+
+
+def _as_vocabulary(prompts: Prompts | NamedPrompts) -> Vocabulary:
+    if isinstance(prompts, Mapping):
+        return Vocabulary.of(list(prompts.values()), list(prompts))
+    return Vocabulary.of(prompts)
 
 
 def choose_vocabulary(
-    prompts: Prompts | None, prompts_file: PathLike | None, caption: str | None = None
+    prompts: Prompts | NamedPrompts | None, prompts_file: PathLike | None, caption: str | None = None
 ) -> tuple[Vocabulary | None, LearnedParts | None]:
-    """The vocabulary that was asked for, if any, and the learned parts that its file holds, if any."""
+    """Give the vocabulary that was asked for, if any, and the learned parts that its file holds, if any."""
     if sum(each is not None for each in (prompts, prompts_file, caption)) > 1:
         raise UserError("Give only one of prompts, a prompts file and a caption.")
     if prompts_file is not None:
@@ -125,9 +234,7 @@ def choose_vocabulary(
         prompts = list(dict.fromkeys(clean(phrase.text) for phrase in noun_phrases(caption)))
         if not prompts:
             raise UserError(f"The caption {caption!r} has no noun phrase. Name the things with prompts.")
-    if isinstance(prompts, Mapping):
-        return Vocabulary.of(list(prompts.values()), list(prompts)), None
-    return (None if prompts is None else Vocabulary.of(prompts)), None
+    return (None if prompts is None else _as_vocabulary(prompts)), None
 
 
 def default_vocabulary(classes: list[str], prompts: list[list[str]]) -> Vocabulary:

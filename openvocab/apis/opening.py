@@ -6,7 +6,7 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from openvocab.apis.conversion import NotConverted, open_converted
+from openvocab.apis.conversion import BUILDING, NotConverted, open_converted
 from openvocab.errors import UserError
 from openvocab.files import PathLike
 from openvocab.inference.backend import Backend
@@ -18,6 +18,13 @@ if TYPE_CHECKING:
     from openvocab.models.torch_backend import TorchBackend
 
 _RUNTIMES: dict[str, type[Graph]] = {"onnx": OnnxGraph, "openvino": OpenVinoGraph}
+
+
+def absolute_model(model: PathLike) -> PathLike:
+    """Give a MODEL in a form that means the same from any working folder."""
+    if export_file(model) or (Path(model).exists() and not named_model(model)):
+        return Path(model).absolute()
+    return model
 
 
 def export_file(model: PathLike) -> Path | None:
@@ -35,8 +42,9 @@ def open_torch_backend(
     from openvocab.models.loading import load_model
     from openvocab.models.torch_backend import TorchBackend, describe
 
-    saved = load_model(model)
-    detector = saved.build().to(choose_device(device))
+    with BUILDING:
+        saved = load_model(model)
+        detector = saved.build().to(choose_device(device))
     return TorchBackend(detector, precision, describe(detector, saved.classes, saved.prompts), cuda_graphs)
 
 

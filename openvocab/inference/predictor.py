@@ -1,5 +1,6 @@
 """The one inference path: a backend and a vocabulary, from images to boxes in those images' pixels."""
 
+import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import groupby, islice
 from typing import NamedTuple
@@ -8,7 +9,7 @@ import numpy as np
 
 from openvocab.errors import UserError, some_of
 from openvocab.inference.backend import Backend, FoldedVocabulary
-from openvocab.inference.candidates import Candidates
+from openvocab.inference.candidates import Array, Candidates
 from openvocab.inference.info import check_size
 from openvocab.inference.letterbox import Letterbox
 from openvocab.inference.masks import MaskInputs
@@ -23,6 +24,21 @@ class LetterboxedImage(NamedTuple):
     letterbox: Letterbox
 
 
+class PromptSnapshot(NamedTuple):
+    """All that a `Predictor` knows of its prompts at one time. It is replaced whole, and never changed.
+
+    vocabulary: the classes, which a detection's label indexes.
+    learned: the learned parts by prompt, those that the vocabulary leaves out included.
+    folded: the backend's constants for the vocabulary's prompts.
+    labels: (P,) the class of each prompt of `folded`, or -1 to ignore it, as one of the backend's arrays.
+    """
+
+    vocabulary: Vocabulary
+    learned: Mapping[str, list[float]]
+    folded: FoldedVocabulary
+    labels: Array
+
+
 def embed(backend: Backend, prompts: Sequence[str], learned: Mapping[str, Sequence[float]]) -> np.ndarray:
     """Give the (P, width) embeddings: each prompt's text embedding, and then its part in `learned` or zeros."""
     parts = np.zeros((len(prompts), backend.info.learned_width), np.float32)
@@ -35,11 +51,16 @@ def embed(backend: Backend, prompts: Sequence[str], learned: Mapping[str, Sequen
 class Predictor:
     """Detects a vocabulary's classes with a backend. Call `set_vocabulary` first.
 
+    Threads may share it. To name detections while another thread may change the prompts, read `snapshot` once, give
+    it to `detect`, and take the names from it. A shallow copy shares the backend, and has prompts of its own.
+
     score_thr: detections score above it; the model's own by default.
     max_detections: the most for an image.
     size: the long side that images are scaled to; the model's own by default.
     square: pads to the full square, and not only to the stride.
     """
+
+    snapshot: PromptSnapshot
 
     def __init__(
         self,
@@ -50,7 +71,9 @@ class Predictor:
         square: bool = False,
     ) -> None:
         info = backend.info
-        self.backend, self.learned = backend, dict(info.learned)
+        self.backend = backend
+        self.learned: Mapping[str, list[float]] = info.learned
+        self._changing_prompts = threading.RLock()  # detection never waits for it
         self.score_thr = info.settings.score_thr if score_thr is None else score_thr
         self.max_detections, self.square = max_detections, square or info.fixed_size
         self.size = info.settings.input_size if size is None else size
@@ -62,17 +85,35 @@ class Predictor:
         if max_detections < 1:
             raise UserError(f"The most detections for an image is {max_detections}. It must be at least 1.")
 
-    def set_vocabulary(self, vocabulary: Vocabulary) -> None:
-        """Embed and fold the prompts that `detect` looks for."""
-        folded: FoldedVocabulary = {}
-        if self.backend.info.fixed_vocabulary:
-            labels = self._labels_of_fixed_prompts(vocabulary)
-        else:
-            # In one order, so that not even rounding depends on the user's.
-            order = sorted(range(len(vocabulary.prompts)), key=vocabulary.prompts.__getitem__)
-            folded = self.backend.fold(embed(self.backend, [vocabulary.prompts[at] for at in order], self.learned))
-            labels = vocabulary.labels[order]
-        self.vocabulary, self._folded, self._labels = vocabulary, folded, self.backend.from_numpy(labels)
+    @property
+    def vocabulary(self) -> Vocabulary:
+        """The classes that are looked for now."""
+        return self.snapshot.vocabulary
+
+    def set_vocabulary(self, vocabulary: Vocabulary, learned: Mapping[str, list[float]] | None = None) -> None:
+        """Embed and fold the prompts that later calls of `detect` look for. If that fails, nothing changes.
+
+        learned: the learned parts of some prompts, which join those that are known.
+        """
+        with self._changing_prompts:
+            learned = {**self.learned, **(learned or {})}
+            folded: FoldedVocabulary = {}
+            if self.backend.info.fixed_vocabulary:
+                labels = self._labels_of_fixed_prompts(vocabulary)
+            else:
+                # In one order, so that not even rounding depends on the user's.
+                order = sorted(range(len(vocabulary.prompts)), key=vocabulary.prompts.__getitem__)
+                folded = self.backend.fold(embed(self.backend, [vocabulary.prompts[at] for at in order], learned))
+                labels = vocabulary.labels[order]
+            self.snapshot = PromptSnapshot(vocabulary, learned, folded, self.backend.from_numpy(labels))
+            self.learned = learned
+
+    def add_learned_prompt(self, prompt: str, part: list[float]) -> None:
+        """Give a prompt its learned part, and make it a class if the vocabulary lacks it."""
+        with self._changing_prompts:
+            current = self.vocabulary
+            added = [] if prompt in current.prompts else [prompt]
+            self.set_vocabulary(Vocabulary.of([*current.synonyms, *added], [*current.names, *added]), {prompt: part})
 
     def _labels_of_fixed_prompts(self, vocabulary: Vocabulary) -> np.ndarray:
         """For each prompt that is baked into an export, its class in `vocabulary`, or -1."""
@@ -93,22 +134,37 @@ class Predictor:
         letterbox = Letterbox.fit(image, self.size, self.square)
         return LetterboxedImage(letterbox.apply(image), letterbox)
 
-    def detect(self, inputs: Iterable[LetterboxedImage]) -> Iterator[ImageDetections]:
-        """Give each input's detections. Only inputs of one shape share a batch, so no result depends on the others."""
-        for _, alike in groupby(inputs, lambda each: each.letterbox.canvas):
-            while batch := list(islice(alike, self.backend.batch_size)):
-                yield from self._detect_batch(batch)
+    def detect(
+        self, inputs: Iterable[LetterboxedImage], snapshot: PromptSnapshot | None = None
+    ) -> Iterator[ImageDetections]:
+        """Give each input's detections. Only inputs of one shape share a batch, so no result depends on the others.
 
-    def detect_with_class_map(self, prepared: LetterboxedImage) -> tuple[ImageDetections, np.ndarray]:
-        """Give an image's detections, and (H, W) the class of each of its pixels, or -1 for none."""
-        candidates, prompts = self.backend.run_with_class_map(prepared.pixels[None], self._folded, self.score_thr)
-        detections = self.backend.choose_detections(candidates, 1, self._labels, self.max_detections)
-        classes = np.append(self.backend.to_numpy(self._labels), -1)[prompts[0]]
+        snapshot: the prompts for all of the inputs. By default, those at the time of this call.
+        """
+        snapshot = snapshot or self.snapshot
+        return (found for batch in self._batches(inputs) for found in self._detect_batch(batch, snapshot))
+
+    def detect_with_class_map(
+        self, prepared: LetterboxedImage, snapshot: PromptSnapshot | None = None
+    ) -> tuple[ImageDetections, np.ndarray]:
+        """Give an image's detections, and (H, W) the class of each of its pixels, or -1 for none.
+
+        snapshot: as for `detect`.
+        """
+        snapshot = snapshot or self.snapshot
+        candidates, prompts = self.backend.run_with_class_map(prepared.pixels[None], snapshot.folded, self.score_thr)
+        detections = self.backend.choose_detections(candidates, 1, snapshot.labels, self.max_detections)
+        classes = np.append(self.backend.to_numpy(snapshot.labels), -1)[prompts[0]]
         return self._in_image_pixels([prepared], detections)[0], prepared.letterbox.map_to_original(classes)
 
-    def _detect_batch(self, batch: Sequence[LetterboxedImage]) -> list[ImageDetections]:
+    def _batches(self, inputs: Iterable[LetterboxedImage]) -> Iterator[list[LetterboxedImage]]:
+        for _, alike in groupby(inputs, lambda each: each.letterbox.canvas):
+            while batch := list(islice(alike, self.backend.batch_size)):
+                yield batch
+
+    def _detect_batch(self, batch: Sequence[LetterboxedImage], snapshot: PromptSnapshot) -> list[ImageDetections]:
         pixels = np.stack([each.pixels for each in batch])
-        detections = self.backend.detect(pixels, self._folded, self._labels, self.score_thr, self.max_detections)
+        detections = self.backend.detect(pixels, snapshot.folded, snapshot.labels, self.score_thr, self.max_detections)
         return self._in_image_pixels(batch, detections)
 
     def _in_image_pixels(

@@ -3,6 +3,7 @@
 import logging
 import re
 import sys
+import threading
 from collections.abc import Mapping
 from contextlib import nullcontext, redirect_stdout
 from functools import cache, lru_cache
@@ -109,6 +110,7 @@ class OpenVinoGraph:
         self.names = [each.any_name for each in self.model.inputs]
         self._request = lru_cache(_SHAPES_KEPT)(self._compile)
         self._last: InferRequest | None = None
+        self._running = threading.Lock()  # a request holds one call's arrays, and one call uses all cores
 
     def _compile(self, shape: tuple[int, ...] | None) -> "InferRequest":
         model = self.model.clone()
@@ -117,6 +119,10 @@ class OpenVinoGraph:
         return _openvino_core().compile_model(model, "CPU", self.settings).create_infer_request()
 
     def __call__(self, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        with self._running:
+            return self._infer(inputs)
+
+    def _infer(self, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         request = self._request(inputs["pixels"].shape if "pixels" in inputs else None)
         vocabulary_bytes = sum(inputs[name].nbytes for name in self.names if name != "pixels")
         if request is not self._last and vocabulary_bytes > _LARGE_VOCABULARY_BYTES:

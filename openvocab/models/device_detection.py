@@ -1,6 +1,5 @@
 """From pixels on a GPU to a batch's detections on the host, with one wait for the device."""
 
-import threading
 from typing import NamedTuple
 
 import numpy as np
@@ -33,7 +32,7 @@ class _Outputs(NamedTuple):
 
 
 class DeviceDetection:
-    """Runs the network and NMS on the device.
+    """Runs the network and NMS on the device, for one thread at a time: a graph's next call overwrites its outputs.
 
     All candidates come to the host along with the result of NMS. So where the device's fixed amount of work did not
     suffice for an image, the host can do that image's NMS, exactly and with no further wait.
@@ -46,7 +45,6 @@ class DeviceDetection:
     def __init__(self, network: FoldedDetector, device: torch.device, iou: float, cuda_graphs: bool) -> None:
         self.network, self.device, self.iou = network, device, iou
         self._graphed = GraphedFunction(self._forward, device) if cuda_graphs else None
-        self._lock = threading.Lock()  # a graph's next call overwrites its outputs
 
     def __call__(
         self, pixels: Tensor, vocabulary: dict[str, Tensor], classes: Tensor, score_thr: float, limit: int
@@ -56,8 +54,7 @@ class DeviceDetection:
         inputs = _Inputs(pixels, vocabulary, classes, threshold, limit, block_count(score_thr, limit))
         if self._graphed is None:
             return self._read(self._forward(inputs), limit)
-        with self._lock:
-            return self._read(self._graphed(inputs, (pixels.shape, len(classes))), limit)
+        return self._read(self._graphed(inputs, (pixels.shape, len(classes))), limit)
 
     def _forward(self, inputs: _Inputs) -> _Outputs:
         pixels, vocabulary, classes, score_thr, limit, blocks = inputs

@@ -1,5 +1,6 @@
 """The folded detector in PyTorch, on a CPU or a GPU."""
 
+import threading
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -43,6 +44,8 @@ def describe(model: OpenVocabularyDetector, classes: Sequence[str] = (), prompts
 class TorchBackend(Backend):
     """Runs a folded copy of `model`, on the device that `model` is on.
 
+    Threads take turns at the network, whose modules may keep state during a pass, as EdaDet's forward hooks do.
+
     cuda_graphs: whether a GPU replays the network and NMS as a CUDA graph for each shape of a batch.
     """
 
@@ -56,6 +59,7 @@ class TorchBackend(Backend):
         self.device, self.cuda_graphs = model.device, cuda_graphs
         self.info, self.text_encoder = info or describe(model), model.text_encoder
         self.network = model.folded()
+        self._running = threading.Lock()
         if cuda_graphs and self.device.type != "cuda":
             raise UserError(
                 f"CUDA graphs need an NVIDIA GPU, and the device is {self.device}. Leave out --cuda-graphs."
@@ -87,7 +91,8 @@ class TorchBackend(Backend):
 
     @torch.inference_mode()
     def run(self, pixels: np.ndarray, vocabulary: FoldedVocabulary, score_thr: float) -> Candidates:
-        return self.network(self.from_numpy(pixels), vocabulary, torch.tensor(float(score_thr)))
+        with self._running:
+            return self.network(self.from_numpy(pixels), vocabulary, torch.tensor(float(score_thr)))
 
     @torch.inference_mode()
     def detect(
@@ -95,7 +100,8 @@ class TorchBackend(Backend):
     ) -> list[Candidates]:
         if self._on_device is None:
             return super().detect(pixels, vocabulary, classes, score_thr, limit)
-        return self._on_device(self.from_numpy(pixels), vocabulary, classes, score_thr, limit)
+        with self._running:
+            return self._on_device(self.from_numpy(pixels), vocabulary, classes, score_thr, limit)
 
     @torch.inference_mode()
     def decode_masks(self, images: Sequence[MaskInputs]) -> list["CompactMask"]:
@@ -108,7 +114,8 @@ class TorchBackend(Backend):
         self, pixels: np.ndarray, vocabulary: FoldedVocabulary, score_thr: float
     ) -> tuple[Candidates, np.ndarray]:
         inputs = self.from_numpy(pixels), vocabulary, torch.tensor(float(score_thr))
-        candidates, class_map = self.network.forward_with_class_map(*inputs)
+        with self._running:
+            candidates, class_map = self.network.forward_with_class_map(*inputs)
         return candidates, self.to_numpy(class_map)
 
     def suppress(self, boxes: Tensor, scores: Tensor, labels: Tensor, iou: float) -> Tensor:

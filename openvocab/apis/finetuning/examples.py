@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from openvocab.apis.conversion import BUILDING
 from openvocab.apis.finetuning.recipe import LEARNED_LR, NO_AUGMENTATION, with_learned
 from openvocab.data.dataset import RegionTextDataset
 from openvocab.data.table import AnnotationTable, Faults
@@ -34,10 +35,11 @@ def learn_from_examples(
     size: the input's long side.
     device: by default a GPU if there is one.
     """
-    chosen, saved = choose_device(device), load_model(model)
-    detector = (
-        replace(saved, config=with_learned(saved.config, [name])).build().to(chosen, memory_format=torch.channels_last)
-    )
+    chosen = choose_device(device)
+    with BUILDING:
+        saved = load_model(model)
+        detector = replace(saved, config=with_learned(saved.config, [name])).build()
+    detector.to(chosen, memory_format=torch.channels_last)
     detector.train_only(["learned."])
     optimizer = torch.optim.Adam(detector.learned.parameters(), 2 * LEARNED_LR)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0.01, _STEPS)
