@@ -38,7 +38,7 @@ def find_unused(
     outputs: the files and folders that the caller writes, which may lie in the dataset.
     """
     used = {file for split in splits for file in (split.inputs if split.used is None else split.used)}
-    seen = {file.resolve() for file in used.union(images)}
+    seen = {file.resolve() for file in used.union(images) if file.exists()}
     folders = [data] if data.is_dir() else []
     folders += [folder for split in splits for folder in split.folders]
     outputs = [path.resolve() for path in outputs if not data.resolve().is_relative_to(path.resolve())]

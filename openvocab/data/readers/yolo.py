@@ -10,7 +10,7 @@ from typing import Any
 
 import yaml
 
-from openvocab.data.listing import Listing
+from openvocab.data.listing import Listing, locate_image
 from openvocab.data.readers import yolo_labels
 from openvocab.data.split import Split, group_by_role, role_of
 from openvocab.errors import UserError
@@ -188,4 +188,4 @@ def _image_files(roots: list[Path], recorded: str) -> list[Path]:
     if not any(is_image_name(Path(line)) for line in lines):
         return []
     tops = dict.fromkeys([entry.parent, *roots])
-    return [next(filter(None, (locate(top, line) for top in tops)), roots[0] / line) for line in lines]
+    return [next(filter(None, (locate_image(top, line) for top in tops)), roots[0] / line) for line in lines]

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from openvocab.data.geometry import polygon_box
+from openvocab.data.listing import follow
 from openvocab.data.readers.builder import Region, TableBuilder
 from openvocab.data.table import AnnotationTable
 from openvocab.files import read_lines
@@ -31,10 +32,7 @@ def _label_files(image_folder: Path) -> dict[str, Path]:
     parts = image_folder.parts
     folders = [locate(image_folder, "labels"), image_folder]
     if marks := [at for at, part in enumerate(parts) if part.lower() in IMAGE_FOLDERS]:
-        mirror: Path | None = Path(*parts[: marks[-1]])
-        for part in ("labels", *parts[marks[-1] + 1 :]):
-            mirror = mirror and locate(mirror, part)
-        folders.append(mirror)
+        folders.append(follow(Path(*parts[: marks[-1]]), ["labels", *parts[marks[-1] + 1 :]]))
     found: dict[str, Path] = {}
     for folder in folders:  # a later one wins
         if folder and folder.is_dir():

@@ -130,10 +130,11 @@ def test_habits_of_exporters_give_the_right_box(tmp_path, inspected, files):
 
 
 def test_file_names_in_mixed_styles(tmp_path, inspected):
-    names = ["images/a.png", "b.png", "C:\\set\\images\\c.png", "./d.PNG"]
+    names = ["images/a.png", "b.png", "C:\\set\\images\\c.png", "./d.PNG", "Cafe\u0301/a.png"]
     content = formats.coco_content([(name, SIZE, [("cat", BOX)]) for name in names])
     folder = put(tmp_path / "set", {f"images/{stem}.png": SIZE for stem in "abcd"} | {"result.json": content})
-    assert inspected(folder) == ({"result": (4, 4)}, "", "")
+    put(folder, {"images/café/a.png": SIZE})
+    assert inspected(folder) == ({"result": (5, 5)}, "", "")
 
 
 def test_the_official_coco_folder_keeps_its_crowds_and_notes_its_other_files(tmp_path, inspected):
@@ -146,7 +147,7 @@ def test_the_official_coco_folder_keeps_its_crowds_and_notes_its_other_files(tmp
         files[f"annotations/captions_{split}.json"] = {"images": [], "annotations": [{"caption": "A cat."}]}
     counts, problems, notes = inspected(put(tmp_path / "coco", files))
     assert (counts, problems) == ({"train2017": (1, 2), "val2017": (1, 2)}, "")
-    assert "person_keypoints_val2017.json" in notes
+    assert "person_keypoints_train2017.json" in notes
     assert open_dataset(tmp_path / "coco").table.regions["crowd"].to_pylist() == [False, True]
 
 
