@@ -10,9 +10,9 @@ import shutil
 import sys
 import tempfile
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from itertools import count
+from itertools import count, islice
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -22,6 +22,8 @@ import platformdirs
 from openvocab.errors import UserError
 
 PathLike = str | os.PathLike[str]
+
+_LINES_WITH_TITLES = 5  # a table's first separator is within so many lines
 
 _STANDARD_OUTPUT = ("/dev/stdout", "/dev/fd/1", "/proc/self/fd/1")
 
@@ -47,25 +49,32 @@ def read_lines(path: PathLike) -> Iterator[tuple[int, str]]:
         yield from ((number, line.rstrip("\n")) for number, line in enumerate(file, 1) if line.strip())
 
 
-def _first_separator(line: str) -> str:
+def _first_separator(lines: Iterable[str]) -> str:
     """Find the first separator outside quotes. `csv.Sniffer` would split a TSV's captions at their commas."""
-    found = re.search("[,;\t]", re.sub('"[^"]*"', "", line))
+    found = re.search("[,;\t]", re.sub('"[^"]*"', "", "".join(lines)))
     return found[0] if found else ","
 
 
-def read_rows(path: PathLike) -> Iterator[tuple[int, list[str]]]:
-    """A table's rows that are not blank, with their line numbers. The first line shows the separator.
+def read_rows(path: PathLike, comment: re.Pattern[str] | None = None) -> Iterator[tuple[int, list[str]]]:
+    """A table's rows that are not blank, with their line numbers. The first lines show the separator.
 
     A row of a TSV file is one line, whatever quotes it has: scraped captions are full of stray ones.
+
+    comment: matches the start of the lines to skip.
     """
     with _open_text(path) as file:
-        separator = _first_separator(next(filter(str.strip, file), ""))
+
+        def lines() -> Iterator[str]:
+            file.seek(0)
+            return ("\n" if comment and comment.match(line) else line for line in file)
+
+        separator = _first_separator(islice(filter(str.strip, lines()), _LINES_WITH_TITLES))
         options: dict[str, Any] = {"delimiter": separator, "skipinitialspace": True}
-        file.seek(0)
-        table = csv.reader(file, **options)
+        table = csv.reader(lines(), **options)
         rows = ((table.line_num, cells) for cells in table)
         if separator == "\t":
-            rows = ((number, next(csv.reader([line.rstrip("\n")], **options))) for number, line in enumerate(file, 1))
+            numbered_lines = enumerate(lines(), 1)
+            rows = ((number, next(csv.reader([line.rstrip("\n")], **options))) for number, line in numbered_lines)
         try:
             yield from (row for row in rows if "".join(row[1]).strip() not in ("", "sep="))
         except csv.Error as error:

@@ -45,7 +45,7 @@ def open_converted(
     path = cache_path("graphs", digest(source[0]), digest(source, _code_stamp()), "model.onnx")
 
     def open_graph() -> GraphBackend:
-        return GraphBackend(path, runtime, precision, device, lambda prompts: original().encode(prompts))
+        return GraphBackend(path, runtime, precision, device, original)
 
     try:
         return open_graph()

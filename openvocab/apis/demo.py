@@ -15,6 +15,7 @@ from openvocab.errors import UserError
 from openvocab.extras import import_quietly
 from openvocab.media.drawing import draw
 from openvocab.media.images import as_bgr
+from openvocab.text.typed import typed_vocabulary, without_repeats
 from openvocab.text.vocabulary import Vocabulary
 
 _PROMPTS_SHOWN = 30
@@ -32,8 +33,7 @@ class Demo:
         self.default = self.predictor.vocabulary
 
     def _vocabulary(self, text: str) -> Vocabulary:
-        prompts = [each for each in text.replace("\n", ",").split(",") if each.strip()]
-        return Vocabulary.of(prompts) if prompts else self.default
+        return typed_vocabulary(text) if text.replace(",", "").strip() else self.default
 
     def detect(
         self, photo: Image.Image | None, prompts: str, score_thr: float
@@ -56,7 +56,8 @@ class Demo:
         from openvocab.export.writing import export
 
         path = Path(tempfile.mkdtemp(dir=self.folder), "model.onnx")
-        return str(export(open_torch_backend(self.model, "cpu"), path, self._vocabulary(prompts))[-1])
+        backend = open_torch_backend(self.model, "cpu")
+        return str(export(backend, path, without_repeats(self._vocabulary(prompts), backend.encode))[-1])
 
 
 def serve(model: str, port: int | None) -> None:

@@ -14,13 +14,14 @@ from PIL import Image
 from openvocab.apis.opening import absolute_model, open_backend
 from openvocab.errors import UserError
 from openvocab.files import PathLike, class_list
-from openvocab.inference.predictor import Predictor
+from openvocab.inference.predictor import Predictor, learned_parts
 from openvocab.inference.saved_prompts import LearnedParts, read_saved_prompts, write_saved_prompts
 from openvocab.media.drawing import as_detections
 from openvocab.media.images import as_bgr
 from openvocab.media.sources import find_sources
 from openvocab.text.phrases import noun_phrases
 from openvocab.text.prompt_files import read_prompts
+from openvocab.text.typed import typed_vocabulary
 from openvocab.text.vocabulary import Prompts, Vocabulary, clean, prompts_of_synonyms
 from openvocab.threads import map_ahead
 
@@ -54,7 +55,7 @@ class Detector:
     with its current prompts. A pickle names the model's file, which must still be there when it is loaded.
 
     model: a name from `openvocab models`, a model file, a checkpoint or an export.
-    prompts: one, a list, a list of synonym lists, or a mapping from class names to prompts.
+    prompts: a string with commas between them, a list, synonym lists, or a mapping from class names to prompts.
         Or give `prompts_file`, or a `caption` to take noun phrases from.
         The default is the model's own classes, or LVIS's if it has none.
     The other keywords are the options of `openvocab predict`.
@@ -178,7 +179,8 @@ class Detector:
     def save_prompts(self, path: PathLike) -> None:
         """Write the prompts, learned ones included, as a .safetensors file that `prompts_file` takes."""
         snapshot = self.predictor.snapshot
-        write_saved_prompts(Path(path), snapshot.vocabulary, snapshot.learned, self.predictor.backend.info)
+        learned = learned_parts(self.predictor.backend, snapshot.vocabulary.prompts, snapshot.learned)
+        write_saved_prompts(Path(path), snapshot.vocabulary, learned, self.predictor.backend.info)
 
 
 def _frames(images: PathLike | int | Iterable[ImageInput]) -> Iterator[ImageInput]:
@@ -218,7 +220,7 @@ def _until_fault(items: Iterator[Item], faults: list[UserError]) -> Iterator[Ite
 def _as_vocabulary(prompts: Prompts | NamedPrompts) -> Vocabulary:
     if isinstance(prompts, Mapping):
         return Vocabulary.of(list(prompts.values()), list(prompts))
-    return Vocabulary.of(prompts)
+    return typed_vocabulary(prompts)
 
 
 def choose_vocabulary(

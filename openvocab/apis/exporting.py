@@ -8,6 +8,7 @@ from openvocab.apis.quantisation import Int8Accuracy, Quantiser
 from openvocab.errors import UserError
 from openvocab.export.writing import export
 from openvocab.extras import import_quietly
+from openvocab.text.typed import without_repeats
 from openvocab.text.vocabulary import Prompts
 
 _SUFFIXES = {"onnx": ".onnx", "openvino": ".xml"}
@@ -39,6 +40,8 @@ def export_model(
     path = _main_file(out, format)
     quantiser = Quantiser(int8, images) if int8 else None
     backend = open_torch_backend(model, "cpu")
+    if vocabulary:
+        vocabulary = without_repeats(vocabulary, backend.encode)
     if learned:
         backend.info.learned |= learned.for_model(backend.info)
     if quantiser is None:

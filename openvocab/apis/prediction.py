@@ -58,6 +58,7 @@ def predict_sources(
     found = find_sources(sources, save_dir)
     check_not_input(out, model, options.get("prompts_file"), *(source.name for source in found))
     detector = Detector(model, **options, convert=len(found) > 1 or found[0].is_video)
+    logger.info("Looking for %s", detector.predictor.vocabulary.summary())
     return predict(detector.predictor, found, out, save_dir, maps)
 
 

@@ -1,7 +1,7 @@
 """Arguments that several commands share."""
 
-from argparse import ArgumentParser, _MutuallyExclusiveGroup, _SubParsersAction
-from collections.abc import Callable
+from argparse import Action, ArgumentParser, Namespace, _MutuallyExclusiveGroup, _SubParsersAction
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TypeAlias
 
@@ -38,9 +38,23 @@ def add_hardware(parser: ArgumentParser, precision: str) -> None:
     parser.add_argument("--engine", choices=["auto", "torch", "onnx", "openvino"], default="auto")
 
 
+class _SplitPrompts(Action):
+    """Stores each class's synonyms. The option may be given several times."""
+
+    def __call__(
+        self, parser: ArgumentParser, namespace: Namespace, values: Sequence[str] | None, option: str | None = None
+    ) -> None:
+        from openvocab.text.typed import split_classes  # it imports NumPy, which --help need not wait for
+
+        classes = [each[0] if len(each) == 1 else each for each in split_classes(values or ())]
+        namespace.prompts = [*(namespace.prompts or ()), *classes]
+
+
 def add_prompts(parser: ArgumentParser) -> _MutuallyExclusiveGroup:
     """Add --prompts and --prompts-file. Gives their group, of which only one may be used."""
     group = parser.add_mutually_exclusive_group()
-    group.add_argument("--prompts", metavar="P", nargs="*", help="what to find")
-    group.add_argument("--prompts-file", metavar="F", type=Path, help="a text file with a class on each line, or JSON")
+    group.add_argument(
+        "--prompts", metavar="P", nargs="*", action=_SplitPrompts, help="what to find; commas separate too"
+    )
+    group.add_argument("--prompts-file", metavar="F", type=Path, help="text with a class on each line, CSV or JSON")
     return group

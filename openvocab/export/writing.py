@@ -17,9 +17,10 @@ from openvocab.export.tracing import suppress_in_graph, trace_detector, trace_fo
 from openvocab.extras import import_quietly
 from openvocab.files import atomic_path
 from openvocab.inference.graph_backend import FORMAT_VERSION, companion
-from openvocab.inference.predictor import embed
+from openvocab.inference.predictor import embed, unreadable_prompts
 from openvocab.inference.runtimes import METADATA_KEY
 from openvocab.models.torch_backend import TorchBackend
+from openvocab.text.scripts import warn_of_unknown_script
 from openvocab.text.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
@@ -51,6 +52,10 @@ def export(
     embeddings, classes = torch.ones(2, width) / width, None
     if vocabulary:
         info.classes, info.prompts = vocabulary.names, vocabulary.synonyms
+        tokenizer = backend.tokenizer()
+        info.ignores_case = tokenizer is not None and tokenizer.ignores_case
+        info.in_unknown_script = unreadable_prompts(backend, vocabulary.prompts, info.learned)
+        warn_of_unknown_script(info.in_unknown_script)
         embeddings = torch.from_numpy(embed(backend, vocabulary.prompts, info.learned))
         classes = torch.from_numpy(vocabulary.labels)
     elif standalone and not backend.text_encoder.templates:

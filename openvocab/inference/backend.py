@@ -13,6 +13,8 @@ from openvocab.inference.masks import MaskInputs, decode_masks
 if TYPE_CHECKING:
     from supervision import CompactMask
 
+    from openvocab.text.tokenizer import Tokenizer
+
 
 FoldedVocabulary = dict[str, Array]  # all that is constant for some prompts; empty if they are baked into an export
 
@@ -26,6 +28,10 @@ class Backend:
     def encode(self, prompts: Sequence[str]) -> np.ndarray:
         """Give the prompts' (P, D) text embeddings."""
         raise NotImplementedError
+
+    def tokenizer(self) -> "Tokenizer | None":
+        """Give the text encoder's tokenizer, if it has one. That may load the encoder."""
+        return None
 
     def fold(self, embeddings: np.ndarray) -> FoldedVocabulary:
         """Turn the (P, width) embeddings of `embed` into the vocabulary that `run` takes."""

@@ -32,7 +32,7 @@ class GraphBackend(Backend):
     path: the export's main file.
     runtime: the class that loads and runs each graph.
     precision, device: for the detector's graph. The others run in fp32 on the CPU.
-    encode_missing: embeds the prompts that are not cached, in place of the export's own text graph.
+    original: opens the model that was converted, whose text encoder stands in for the export's own text graph.
     """
 
     def __init__(
@@ -41,7 +41,7 @@ class GraphBackend(Backend):
         runtime: type[Graph],
         precision: str = "auto",
         device: str | None = None,
-        encode_missing: Callable[[list[str]], np.ndarray] | None = None,
+        original: Callable[[], Backend] | None = None,
     ) -> None:
         self.path, self.runtime = path, runtime
         self.network = runtime(path, precision, device)
@@ -50,7 +50,7 @@ class GraphBackend(Backend):
             self.info = msgspec.convert(self.metadata["info"], ModelInfo)
         except (KeyError, msgspec.ValidationError) as error:
             raise UserError(f"{path} is not the main file of an export, or is damaged.") from error
-        self._encode_missing = encode_missing or self._run_text_graph
+        self._original = original
         self._fold_graph = None if self.info.fixed_vocabulary else self._companion("fold")[0]
 
     @staticmethod
@@ -74,6 +74,14 @@ class GraphBackend(Backend):
 
     def encode(self, prompts: Sequence[str]) -> np.ndarray:
         return EmbeddingCache(self.info.text_identity).embed(prompts, self._encode_missing)
+
+    def _encode_missing(self, prompts: list[str]) -> np.ndarray:
+        return self._original().encode(prompts) if self._original else self._run_text_graph(prompts)
+
+    def tokenizer(self) -> "Tokenizer | None":
+        if self._original:
+            return self._original().tokenizer()
+        return self._text_graph[1] if companion(self.path, "text").exists() else None
 
     @cached_property
     def _text_graph(self) -> tuple[Graph, "Tokenizer", list[str]]:

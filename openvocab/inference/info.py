@@ -35,6 +35,8 @@ class ModelInfo(msgspec.Struct):
     learned, learned_width: the learned part of some prompts' embeddings; that of all others is zeros.
     fixed_size: whether it takes only squares of `input_size`.
     fixed_vocabulary: whether it finds only its own classes.
+    ignores_case: for a fixed vocabulary, whether the text encoder took upper and lower case for the same.
+    in_unknown_script: the prompts of a fixed vocabulary whose script the text encoder did not know.
     """
 
     settings: Settings
@@ -47,6 +49,8 @@ class ModelInfo(msgspec.Struct):
     learned_width: int
     fixed_size: bool = False
     fixed_vocabulary: bool = False
+    ignores_case: bool = False
+    in_unknown_script: list[str] = []
 
 
 def check_size(size: int) -> None:

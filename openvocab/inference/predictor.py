@@ -14,6 +14,9 @@ from openvocab.inference.info import check_size
 from openvocab.inference.letterbox import Letterbox
 from openvocab.inference.masks import MaskInputs
 from openvocab.media.detections import ImageDetections
+from openvocab.text.matching import by_spelling, match_prompts
+from openvocab.text.scripts import in_unknown_script, warn_of_unknown_script
+from openvocab.text.typed import without_repeats
 from openvocab.text.vocabulary import Vocabulary
 
 
@@ -42,10 +45,28 @@ class PromptSnapshot(NamedTuple):
 def embed(backend: Backend, prompts: Sequence[str], learned: Mapping[str, Sequence[float]]) -> np.ndarray:
     """Give the (P, width) embeddings: each prompt's text embedding, and then its part in `learned` or zeros."""
     parts = np.zeros((len(prompts), backend.info.learned_width), np.float32)
+    own = learned_parts(backend, prompts, learned)
     for row, prompt in zip(parts, prompts, strict=True):
-        if prompt in learned:
-            row[: len(learned[prompt])] = learned[prompt]
+        if prompt in own:
+            row[: len(own[prompt])] = own[prompt]
     return np.concatenate([backend.encode(prompts), parts], 1)
+
+
+def learned_parts(
+    backend: Backend, prompts: Sequence[str], learned: Mapping[str, Sequence[float]]
+) -> dict[str, Sequence[float]]:
+    """Give each prompt's part in `learned`, if it has one under any spelling that the text encoder reads the same."""
+    if backend.info.fixed_vocabulary:  # it has no text encoder to ask
+        return {prompt: learned[prompt] for prompt in prompts if prompt in learned}
+    return {prompt: learned[name] for prompt, name in match_prompts(prompts, learned, backend.encode).items()}
+
+
+def unreadable_prompts(backend: Backend, prompts: Sequence[str], learned: Mapping[str, Sequence[float]]) -> list[str]:
+    """Give the prompts in a script that the text encoder does not know. A learned prompt may be in any script."""
+    if backend.info.fixed_vocabulary:
+        return [prompt for prompt in backend.info.in_unknown_script if prompt in prompts]
+    own = learned_parts(backend, prompts, learned)
+    return in_unknown_script((prompt for prompt in prompts if prompt not in own), backend.tokenizer)
 
 
 class Predictor:
@@ -97,8 +118,12 @@ class Predictor:
         """
         with self._changing_prompts:
             learned = {**self.learned, **(learned or {})}
+            info = self.backend.info
+            encode = by_spelling(info.ignores_case) if info.fixed_vocabulary else self.backend.encode
+            vocabulary = without_repeats(vocabulary, encode)
+            warn_of_unknown_script(unreadable_prompts(self.backend, vocabulary.prompts, learned))
             folded: FoldedVocabulary = {}
-            if self.backend.info.fixed_vocabulary:
+            if info.fixed_vocabulary:
                 labels = self._labels_of_fixed_prompts(vocabulary)
             else:
                 # In one order, so that not even rounding depends on the user's.
@@ -109,11 +134,12 @@ class Predictor:
             self.learned = learned
 
     def add_learned_prompt(self, prompt: str, part: list[float]) -> None:
-        """Give a prompt its learned part, and make it a class if the vocabulary lacks it."""
+        """Give a prompt, in any spelling, its learned part, and make it a class if the vocabulary lacks it."""
         with self._changing_prompts:
-            current = self.vocabulary
-            added = [] if prompt in current.prompts else [prompt]
-            self.set_vocabulary(Vocabulary.of([*current.synonyms, *added], [*current.names, *added]), {prompt: part})
+            current, encode = self.vocabulary, self.backend.encode
+            added = [] if match_prompts([prompt], current.prompts, encode) else [prompt]
+            parts = dict.fromkeys([prompt, *match_prompts(self.learned, [prompt], encode)], part)
+            self.set_vocabulary(Vocabulary.of([*current.synonyms, *added], [*current.names, *added]), parts)
 
     def _labels_of_fixed_prompts(self, vocabulary: Vocabulary) -> np.ndarray:
         """For each prompt that is baked into an export, its class in `vocabulary`, or -1."""
@@ -121,7 +147,9 @@ class Predictor:
         own = Vocabulary.of(info.prompts, info.classes)
         if own.prompts == vocabulary.prompts:
             return vocabulary.labels
-        labels = dict(zip(vocabulary.prompts, vocabulary.labels.tolist(), strict=True))
+        baked = match_prompts(vocabulary.prompts, own.prompts, by_spelling(info.ignores_case))
+        prompts = [baked.get(prompt, prompt) for prompt in vocabulary.prompts]
+        labels = dict(zip(prompts, vocabulary.labels.tolist(), strict=True))
         if missing := sorted(labels.keys() - set(own.prompts)):
             raise UserError(
                 f"This export has its prompts baked in, and lacks {some_of(map(repr, missing))}. "

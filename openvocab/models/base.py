@@ -152,7 +152,7 @@ class OpenVocabularyDetector(BaseModel):
     def prepare_training(self, prompts: Sequence[str], device: torch.device) -> None:
         """Fix the list of prompts that the batches' `prompt_ids` index. Call it once the model is on `device`."""
         self.text_encoder.prepare_training(prompts, device)
-        self.learned.prepare_training(prompts, device)
+        self.learned.prepare_training(prompts, device, self.text_encoder.embed)
 
     def to_device(self, batch: Batch) -> Batch:
         """Start to copy a batch from the host, along with its prompts' text, so that `loss` needs the host no more."""

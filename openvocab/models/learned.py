@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from openvocab.text.matching import Encode, match_prompts
+
 
 class PromptParts(NamedTuple):
     """The parts of some prompts' embeddings.
@@ -34,10 +36,14 @@ class LearnedPrompts(nn.Module):
         self.register_buffer("zeros", torch.zeros(1, self.width), persistent=False)
         self._rows = torch.zeros(0, dtype=torch.long)
 
-    def prepare_training(self, prompts: Sequence[str], device: torch.device) -> None:
-        """Fix the list of prompts that `forward`'s ids index."""
+    def prepare_training(self, prompts: Sequence[str], device: torch.device, encode: Encode) -> None:
+        """Fix the list of prompts that `forward`'s ids index.
+
+        encode: the text encoder, which decides whether a prompt is another spelling of a name.
+        """
         rows = {name: row for row, name in enumerate(self.names)}
-        self._rows = torch.tensor([rows.get(prompt, len(rows)) for prompt in prompts], device=device)
+        rows_of_prompts = {prompt: rows[name] for prompt, name in match_prompts(prompts, rows, encode).items()}
+        self._rows = torch.tensor([rows_of_prompts.get(prompt, len(rows)) for prompt in prompts], device=device)
 
     def forward(self, prompt_ids: Tensor) -> Tensor:
         """Look up the (..., width) rows of (...) prompts."""

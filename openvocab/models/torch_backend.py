@@ -18,6 +18,7 @@ from openvocab.models.base import OpenVocabularyDetector
 from openvocab.models.device_detection import DeviceDetection
 from openvocab.models.device_masks import decode_masks_on_device
 from openvocab.text.encoders import weights_digest
+from openvocab.text.tokenizer import Tokenizer
 from openvocab.transfer import upload
 
 if TYPE_CHECKING:
@@ -44,7 +45,7 @@ def describe(model: OpenVocabularyDetector, classes: Sequence[str] = (), prompts
 class TorchBackend(Backend):
     """Runs a folded copy of `model`, on the device that `model` is on.
 
-    Threads take turns at the network, whose modules may keep state during a pass, as EdaDet's forward hooks do.
+    Threads take turns at the network, whose modules may keep state during a pass.
 
     cuda_graphs: whether a GPU replays the network and NMS as a CUDA graph for each shape of a batch.
     """
@@ -84,6 +85,9 @@ class TorchBackend(Backend):
 
     def encode(self, prompts: Sequence[str]) -> np.ndarray:
         return self.text_encoder.embed(prompts)
+
+    def tokenizer(self) -> Tokenizer | None:
+        return self.text_encoder.find_tokenizer()
 
     @torch.inference_mode()
     def fold(self, embeddings: np.ndarray) -> FoldedVocabulary:

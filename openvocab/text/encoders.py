@@ -16,6 +16,7 @@ from openvocab.errors import UserError
 from openvocab.files import digest, file_stamp
 from openvocab.text.base_tower import TextTower
 from openvocab.text.cache import EmbeddingCache, in_batches
+from openvocab.text.tokenizer import Tokenizer
 from openvocab.text.towers import ClipTower, clip_config, ignores_padding
 from openvocab.text.transformers_towers import POOLINGS, BertTower, TransformersTower, embedding_width
 
@@ -126,6 +127,13 @@ class TextEncoder(nn.Module):
         if self._named_tower.value is None:
             self._named_tower.value = self.build_tower(pretrained=True)
         return self._named_tower.value
+
+    def find_tokenizer(self) -> Tokenizer | None:
+        """Give the tokenizer, or None if there is no tower or it can't be loaded: cached prompts work without it."""
+        try:
+            return self.loaded_tower().tokenizer
+        except (NotImplementedError, UserError):
+            return None
 
     @property
     def identity(self) -> str:

@@ -11,6 +11,7 @@ import tokenizers
 from tokenizers import normalizers, pre_tokenizers, processors
 
 from openvocab.errors import UserError
+from openvocab.text.scripts import known_scripts
 
 if TYPE_CHECKING:
     from open_clip.tokenizer import SimpleTokenizer
@@ -46,6 +47,19 @@ class Tokenizer(msgspec.Struct, dict=True):
         inner.no_padding()
         inner.no_truncation()
         return inner
+
+    @cached_property
+    def scripts(self) -> set[str]:
+        """The scripts that it was made for, such as "CYRILLIC"."""
+        inner = tokenizers.Tokenizer.from_str(self.definition)
+        if inner.decoder is None and "ByteLevel" in repr(inner.pre_tokenizer):  # as from `clip_definition`
+            inner.decoder = tokenizers.decoders.ByteLevel()
+        return known_scripts(inner.decode_batch([[token] for token in range(inner.get_vocab_size())]))
+
+    @property
+    def ignores_case(self) -> bool:
+        """Whether upper and lower case give the same tokens."""
+        return self._ids("{}", "A Dog") == self._ids("{}", "a dog")
 
     def __call__(self, prompts: list[str], templates: list[str]) -> np.ndarray:
         """Give (templates, prompts, length) ids. A text that is too long is refused, and never cut."""

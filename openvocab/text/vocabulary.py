@@ -7,9 +7,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from openvocab.errors import UserError
+from openvocab.errors import UserError, some_of
 
 MAX_PROMPTS = 100_000
+_CLASSES_SHOWN = 12
 
 Prompts = str | Sequence[str | Sequence[str]]
 
@@ -35,11 +36,13 @@ class Vocabulary:
     names: one for each class. They may repeat, so a label is an index.
     prompts: at least one for each class. A class scores as its best prompt does.
     labels: (prompts,) the class of each prompt.
+    is_typed: whether it is a user's bare list, in which a repeat is a slip. Named classes may share a prompt.
     """
 
     names: list[str]
     prompts: list[str]
     labels: np.ndarray
+    is_typed: bool = False
 
     @classmethod
     def of(cls, prompts: Prompts, names: Sequence[str] | None = None) -> "Vocabulary":
@@ -68,3 +71,12 @@ class Vocabulary:
         for prompt, label in zip(self.prompts, self.labels, strict=True):
             groups[label].append(prompt)
         return groups
+
+    def summary(self) -> str:
+        """Describe the first classes in one line, such as `2 classes: "sofa" | "couch", Hund = "dog"`."""
+        classes = []
+        for name, synonyms in zip(self.names, self.synonyms, strict=True):
+            prompts = " | ".join(f'"{prompt}"' for prompt in synonyms)
+            classes.append(prompts if name == synonyms[0] else f"{name} = {prompts}")
+        count = "1 class" if len(classes) == 1 else f"{len(classes):,} classes"
+        return f"{count}: {some_of(classes, _CLASSES_SHOWN)}"

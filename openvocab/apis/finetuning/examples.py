@@ -20,6 +20,7 @@ from openvocab.loading.order import BatchPlan
 from openvocab.loading.samples import Augmentation, TrainingSamples
 from openvocab.media.images import write_image
 from openvocab.models.loading import load_model
+from openvocab.text.matching import match_prompts
 
 _STEPS, _BATCH_SIZE = 50, 2
 
@@ -60,7 +61,8 @@ def learn_from_examples(
             torch.stack(list(losses.values())).sum().backward()
             optimizer.step()
             schedule.step()
-    return detector.learned.rows()[name]
+    rows = detector.learned.rows()
+    return rows[match_prompts([name], rows, detector.text_encoder.embed)[name]]
 
 
 def _as_dataset(name: str, examples: Sequence[tuple[np.ndarray, np.ndarray]], folder: Path) -> RegionTextDataset:

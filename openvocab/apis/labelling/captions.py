@@ -128,15 +128,43 @@ def _read_shard(path: Path, shard: int) -> Iterator[Captioned]:
     """Files are named by their position, and never by anything in the shard."""
     try:
         with tarfile.open(path, "r:") as archive:
-            samples = groupby(filter(tarfile.TarInfo.isreg, archive), lambda member: Path(member.name).with_suffix(""))
-            for number, (_, members) in enumerate(samples):
-                parts = {Path(member.name).suffix.lower(): member for member in members}
-                suffix = min(IMAGE_SUFFIXES & parts.keys(), default="")
-                caption = (_read_member(path, parts.get(".txt")) or b"").decode("utf-8-sig", "replace").strip()
-                read = partial(_read_member, path, parts.get(suffix) if suffix else None)
+            files = (each for each in archive if each.isreg() and not Path(each.name).name.startswith("."))
+            pairs = (pair for _, members in groupby(files, _sample_key) for pair in _images_and_captions(list(members)))
+            for number, (image, text) in enumerate(pairs):
+                suffix = _suffix(image) if image else ""
+                caption = (_read_member(path, text) or b"").decode("utf-8-sig", "replace").strip()
+                read = partial(_read_member, path, image)
                 yield Captioned(f"{shard:05}/{number:06}{suffix}", [caption], read, packed=True)
     except tarfile.TarError as error:
         raise UserError(f"{path} is damaged or cut short ({error}). Download it again.") from error
+
+
+def _sample_key(member: tarfile.TarInfo) -> Path:
+    """WebDataset's key: the path up to the first dot of the file's name."""
+    path = Path(member.name)
+    return path.with_name(path.name.partition(".")[0])
+
+
+def _suffix(member: tarfile.TarInfo) -> str:
+    return Path(member.name).suffix.lower()
+
+
+def _images_and_captions(members: list[tarfile.TarInfo]) -> list[tuple[tarfile.TarInfo | None, tarfile.TarInfo | None]]:
+    """Choose a sample's image and caption. `0.jpg` is preferred to `0.seg.png`, and `0.txt` to `0.alt.txt`.
+
+    If several images have a caption under their own name, as `a.1.jpg` and `a.2.jpg` may, each is a pair.
+    """
+    images: dict[Path, tarfile.TarInfo] = {}
+    texts: dict[Path, tarfile.TarInfo] = {}
+    for member in sorted(members, key=lambda each: (each.name.count("."), _suffix(each))):
+        stem = Path(member.name).with_suffix("")
+        if _suffix(member) in IMAGE_SUFFIXES:
+            images.setdefault(stem, member)
+        elif _suffix(member) == ".txt":
+            texts[stem] = member
+    if stems := [stem for stem in images if stem in texts]:
+        return [(images[stem], texts[stem]) for stem in stems]
+    return [(next(iter(images.values()), None), next(iter(texts.values()), None))]
 
 
 def _read_member(path: Path, member: tarfile.TarInfo | None) -> bytes | None:

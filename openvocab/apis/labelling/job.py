@@ -1,5 +1,6 @@
 """`openvocab label`: streaming, shared among ranks, and resumable."""
 
+import logging
 import shutil
 from collections import Counter
 from collections.abc import Iterator
@@ -16,12 +17,16 @@ from openvocab.apis.labelling.journal import Entry, Journal
 from openvocab.apis.labelling.labeller import CLIP, Example, Labeller
 from openvocab.apis.labelling.teachers import OWL_VIT, ModelTeacher, OwlVitTeacher
 from openvocab.engine.launch import find_launcher, join_job, leave_job, wait_for_ranks
-from openvocab.files import atomic_path, check_not_input, digest, file_stamp
+from openvocab.errors import UserError
+from openvocab.files import atomic_path, digest, file_stamp
 from openvocab.inference.letterbox import Letterbox
 from openvocab.media.detections import ImageDetections
 from openvocab.media.drawing import draw
 from openvocab.media.images import UnreadableImage, decode_image, locate, read_image, write_image
+from openvocab.outputs import GROUNDING, check_outputs, free_path
 from openvocab.threads import map_ahead
+
+logger = logging.getLogger(__name__)
 
 _SHEET_COLUMNS, _SHEET_ROWS, _SHEET_TILE = 4, 3, 416
 
@@ -43,7 +48,7 @@ def label(
     region_thr, image_thr: see `Labeller`; the teacher's by default.
     """
     inputs = input_files(captions)
-    check_not_input(out, *inputs)
+    check_outputs((out, GROUNDING), inputs=[*inputs, teacher])
     device = join_job(find_launcher(), backend="gloo")  # the ranks only wait for each other
     (rank, world_size), teacher = get_dist_info(), teacher or OWL_VIT
     chosen = OwlVitTeacher(device) if teacher == OWL_VIT else ModelTeacher(teacher, device)
@@ -71,11 +76,29 @@ def label(
         return {}
 
     counts = dict(sorted(journal.counts().items(), key=lambda stage: (stage[0].split()[0], -stage[1])))
+    if not counts.get("boxes kept"):
+        shutil.rmtree(journal.folder.parent)  # or the next run would take the missing images for done
+        raise UserError(f"Nothing was labelled, so {out} was not written. {_why_nothing(counts, images)}")
     description = "Model-labelled: no person has checked these boxes."
     journal.write_grounding(out, {"description": description, "model_labelled": True, **settings, "counts": counts})
-    _write_contact_sheet(journal, images, out.with_name(f"{out.stem}.sheet.jpg"))
+    if out.is_file():  # and not a stream
+        sheet = free_path(out.with_name(f"{out.stem}.sheet.jpg"))
+        _write_contact_sheet(journal, images, sheet)
+        logger.info("The contact sheet is %s.", sheet)
     shutil.rmtree(journal.folder.parent)
     return counts
+
+
+def _why_nothing(counts: dict[str, int], images: Path) -> str:
+    """Give the counts of a run that kept no box, and what to try."""
+    if "boxes from the teacher" in counts:
+        advice = "Lower --region-thr and --image-thr, or try another --teacher."
+    elif "images missing" in counts or "images corrupt" in counts:
+        advice = f"No image could be read. Check that the captions name files in {images}, or that shards hold images."
+    else:
+        advice = "Check that CAPTIONS has captions in English."
+    stages = ", ".join(f"{stage}: {count:,}" for stage, count in counts.items())
+    return f"{advice} ({stages or 'images: 0'})"
 
 
 def _not_done(items: Iterator[tuple[int, Captioned]], journal: Journal) -> Iterator[tuple[int, Captioned]]:
