@@ -109,6 +109,11 @@ class EdaDet(OpenVocabularyDetector):
             return None
         if self._clip.value is None:
             tower = MODELS.build(self._clip_config or {"type": "OpenClipDense"})
+            if (width := tower(torch.zeros(1, 3, 64, 64)).whole.shape[1]) != self.text_encoder.dim:
+                raise UserError(
+                    f"`model.clip` has a width of {width}, and `model.text_encoder` of {self.text_encoder.dim}. "
+                    "They must be the two towers of one model."
+                )
             self._clip.value = tower.to(memory_format=torch.channels_last)
         if next(self._clip.value.parameters()).device != self.device:
             self._clip.value.to(self.device)

@@ -26,6 +26,7 @@ class NamedModel:
 
     description: str
     load: Callable[[], "SavedModel"]
+    is_default: bool = False  # whether the demo shows it when no model is named
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,11 @@ def plugins() -> list[Plugin]:
 def named_models() -> dict[str, NamedModel]:
     """Collect the named models of all plugins."""
     return {name: model for plugin in plugins() for name, model in plugin.named_models.items()}
+
+
+def default_model() -> str:
+    """The name of the model that the demo shows when none is named."""
+    return next(name for name, model in named_models().items() if model.is_default)
 
 
 def named_model(model: PathLike) -> NamedModel | None:

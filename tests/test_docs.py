@@ -6,13 +6,16 @@ import shlex
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 from openvocab.cli import build_parser
 from openvocab.engine import jobs
+from openvocab.engine.jobs import read_config
 from openvocab.files import CONFIGS
 from openvocab.media.images import write_image
+from openvocab.models.building import build_detector
 from tests import datasets
 from tests.builders import edadet_config, random_image, save_lively
 from tests.shared import ROOT
@@ -100,7 +103,11 @@ def test_the_quickstarts_commands_run(users_folder, small_configs, cli, monkeypa
 @each_page
 def test_examples_run(page, users_folder, cli, monkeypatch):
     for language, code in re.findall(r"```(sh|python)\n(.*?)```", page.read_text(encoding="utf-8"), re.S):
-        if language == "python":
+        if code.startswith("_base_") or re.search("^model = ", code, re.M):
+            base = "edadet/shapes.py" if "proposer" in code else "yolo_world/quickstart.py"
+            Path("mine.py").write_text(code if code.startswith("_base_") else f"_base_ = 'openvocab::{base}'\n{code}")
+            assert build_detector(read_config("mine.py").model)
+        elif language == "python":
             exec(code, {})
         else:
             for line in code.splitlines():

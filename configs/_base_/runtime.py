@@ -3,6 +3,7 @@ default_hooks = dict(
     checkpoint=dict(type="CheckpointHook", interval=1, max_keep_ckpts=3),
     sampler_seed=None,
 )
+custom_hooks = []
 log_processor = dict(window_size=50, mean_pattern=r".*(loss|time|grad_norm|images/s|data_wait).*")
 visualizer = dict(type="mmengine.Visualizer", vis_backends=[dict(type="LocalVisBackend")])
 env_cfg = dict(cudnn_benchmark=True, dist_cfg=dict(timeout=1800))

@@ -14,7 +14,7 @@ def add_commands(commands: Commands) -> None:
     add_prompts(parser).add_argument("--caption", metavar="T", help="find this sentence's noun phrases")
     parser.add_argument("--out", metavar="F.jsonl", type=Path, help="default: standard output")
     parser.add_argument("--save-dir", metavar="D", type=Path, help="write annotated images and videos here")
-    parser.add_argument("--maps", action="store_true", help="save each image's dense class map there too (EdaDet)")
+    parser.add_argument("--maps", action="store_true", help="save each image's dense class map there too, if it has one")
     parser.add_argument("--score-thr", metavar="X", type=float, help="default: the model's")
     parser.add_argument("--max-detections", metavar="N", type=int, default=300)
     add_size(parser)
@@ -32,7 +32,7 @@ def add_commands(commands: Commands) -> None:
     parser.add_argument("--image-thr", metavar="X", type=float, help="default: the teacher's")
 
     parser = command(commands, demo)
-    parser.add_argument("model", metavar="MODEL", nargs="?", default="yolo-world-v2-s", help=MODEL_HELP)
+    parser.add_argument("model", metavar="MODEL", nargs="?", help=MODEL_HELP)
     parser.add_argument("--port", type=int, help="default: the first free one from 7860")
 
 
@@ -52,8 +52,9 @@ def label(**options: Any) -> None:
         print(f"{count:>12,}  {stage}")
 
 
-def demo(model: str, port: int | None) -> None:
+def demo(model: str | None, port: int | None) -> None:
     """Serve a page for trying a model, to this computer only."""
     from openvocab.apis.demo import serve
+    from openvocab.plugins import default_model
 
-    serve(model, port)
+    serve(model or default_model(), port)

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from inspect import signature
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from mmengine.registry import HOOKS
 from mmengine.runner import Runner
 from mmengine.runner.checkpoint import weights_to_cpu
 
-from openvocab.errors import UserError
+from openvocab.errors import UserError, check_keys, some_of
 from openvocab.files import atomic_path
 from openvocab.models.model_file import SavedModel
 from openvocab.models.pickles import read_pickle
@@ -86,6 +87,17 @@ class SoundCheckpointHook(CheckpointHook):
 
     max_keep_ckpts: int
     keep_ckpt_ids: list[int]
+
+    def __init__(self, **settings: Any) -> None:
+        # It would pass unknown keys on to the runner.
+        check_keys("CheckpointHook", settings, list(signature(CheckpointHook).parameters)[:-1])
+        super().__init__(**settings)
+
+    def after_val_epoch(self, runner: Runner, metrics: dict[str, float]) -> None:
+        for name in self.key_indicators if self.save_best and metrics else ():
+            if name not in ("auto", *metrics):
+                raise UserError(f"`save_best` names {name}, and the metrics are {some_of(metrics, 20)}.")
+        super().after_val_epoch(runner, metrics)
 
     def _save_checkpoint_with_step(self, runner: Runner, step: int, meta: dict[str, int]) -> None:
         if runner.train_loop.non_finite_losses:

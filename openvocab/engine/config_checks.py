@@ -3,9 +3,8 @@
 import inspect
 import re
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from difflib import get_close_matches
 from typing import Any
 
 from mmengine.config import Config
@@ -22,7 +21,10 @@ from mmengine.registry import (
 )
 from mmengine.runner import Runner
 
+from openvocab.engine.loader import LOADER_KEYS
+from openvocab.engine.optimizer import MixedPrecisionOptimWrapper
 from openvocab.errors import UserError, check_keys, suggestion
+from openvocab.loading.registries import nested_sections
 from openvocab.plugins import plugin_packages
 
 _OUR_SETTINGS = ["load_fresh", "load_dropped", "trainable", "compile", "cuda_graphs", "sync_bn"]
@@ -30,8 +32,6 @@ _MMENGINES_OTHER_SETTINGS = [
     "custom_imports",
     "find_unused_parameters",
     "model_wrapper_cfg",
-    "activation_checkpointing",
-    "efficient_conv_bn_eval",
 ]
 SETTINGS = sorted({*inspect.signature(Runner).parameters, *_OUR_SETTINGS, *_MMENGINES_OTHER_SETTINGS} - {"cfg"})
 
@@ -65,6 +65,14 @@ _PLACES = {
     "vis_backends": "visualizer.vis_backends",
     "seed": "randomness.seed",
     "resume_from": "--resume",
+    "epochs": "train_cfg.max_epochs",
+    "hooks": "custom_hooks",
+    "evaluation": "val_evaluator",
+    "checkpoint_config": "default_hooks.checkpoint",
+    "precision": "optim_wrapper.precision",
+    "masks": "model.masks",
+    "activation_checkpointing": "a smaller train_dataloader.batch_size, which accumulation makes up for",
+    "efficient_conv_bn_eval": "the backbone's `frozen`",
     "runner_type": "nothing, since the runner is openvocab's own",
     "tta_model": "nothing, since there is no test-time augmentation",
 }
@@ -86,6 +94,13 @@ _REPLACED_KEYS = {
 _NESTED_SETTINGS = {
     "env_cfg": ["cudnn_benchmark", "mp_cfg", "dist_cfg", "resource_limit"],
     "env_cfg.dist_cfg": ["backend", "timeout"],
+    "train_dataloader": LOADER_KEYS,
+    "optim_wrapper": [
+        "type",
+        "constructor",
+        "paramwise_cfg",
+        *inspect.signature(MixedPrecisionOptimWrapper).parameters,
+    ],
     "auto_scale_lr": ["enable", "base_batch_size"],
     "randomness": ["seed", "diff_rank_seed", "deterministic"],
 }
@@ -100,25 +115,37 @@ def check_settings(config: Config, options: Iterable[str] = ()) -> None:
     for name in (option.partition(".")[0] for option in options):
         if name not in SETTINGS:
             raise UserError(f"--cfg-options changes `{name}`, which is no setting.{_advice(name)}")
-    in_settings = list(_nested_values([config[name] for name in SETTINGS if name in config]))
+    sections = list(nested_sections([config[name] for name in SETTINGS if name in config]))
     code = re.sub("#.*", "", config.text or "")
     for name, value in config.items():
-        is_read = re.search(rf"\b{re.escape(name)}\b(?![\"']?\s*(=[^=]|:))", code)
-        # A config that MMEngine has dumped has the helpers' values in place of their names.
-        is_used = any(type(each) is type(value) and each == value for each in in_settings)
-        if name not in SETTINGS and _advice(name) and not is_read and (not is_used or _is_misspelt(name)):
-            raise UserError(f"The config sets `{name}`, and nothing reads it.{_advice(name)}")
-    for path, keys in _NESTED_SETTINGS.items():
-        check_keys(path, _at(config, path) or (), keys)
+        if name in SETTINGS or re.search(rf"\b{re.escape(name)}\b(?![\"']?\s*(=[^=]|:))", code):
+            continue  # it is read
+        # A config that MMEngine has dumped has its helpers' values in the place of their names.
+        key = _PLACES.get(name, name).rpartition(".")[2]
+        values_in_place = [section[key] for section in sections if key in section]
+        if value not in values_in_place and (_advice(name) or values_in_place):
+            advice = _advice(name) or " Put it inside the setting that it belongs to, such as `model`."
+            raise UserError(f"The config sets `{name}`, and nothing reads it.{advice}")
     for path, replacement in _REPLACED_KEYS.items():
         if _at(config, path) is not None:
             raise UserError(f"openvocab has no `{path}`. Set {replacement}.")
+    _check_pretrained_parts(config.get("model", {}))
+    for path, keys in _NESTED_SETTINGS.items():
+        check_keys(path, _at(config, path) or (), keys)
     for path, stock_types in _STOCK_PARTS.items():
         if _at(config, path) in stock_types:
             raise UserError(
                 f"`{path}` is {_at(config, path)}, which can't run openvocab's detectors. Leave the type out: ours "
                 "takes max_epochs or max_iters in train_cfg, and precision and clip_grad in optim_wrapper."
             )
+
+
+def _check_pretrained_parts(model: dict[str, Any]) -> None:
+    """MMEngine would load these leniently, and train from random weights if they don't fit."""
+    in_backbones = [id(each) for section in nested_sections(model) for each in nested_sections(section.get("backbone"))]
+    for section in nested_sections(model):
+        if section.get("type") == "Pretrained" and id(section) not in in_backbones:
+            raise UserError("Only a backbone takes a Pretrained `init_cfg`. Start the other parts with `load_from`.")
 
 
 def _at(config: Config, path: str) -> Any:
@@ -129,19 +156,8 @@ def _at(config: Config, path: str) -> Any:
     return value
 
 
-def _is_misspelt(name: str) -> bool:
-    return bool(get_close_matches(name, SETTINGS, 1, 0.85))
-
-
 def _advice(name: str) -> str:
     return f" Set {_PLACES[name]}." if name in _PLACES else suggestion(name, SETTINGS, cutoff=0.8)
-
-
-def _nested_values(value: object) -> Iterator[object]:
-    yield value
-    if isinstance(value, Mapping | list | tuple):
-        for each in value.values() if isinstance(value, Mapping) else value:
-            yield from _nested_values(each)
 
 
 @contextmanager
@@ -152,7 +168,7 @@ def explaining_config_mistakes() -> Iterator[None]:
     except (TypeError, KeyError, UserError) as error:
         text = str(error).strip("\"'")
         if key := re.search(r"nexpected keyword argument '(\w+)", text):
-            advice = suggestion(key[1], _keys_of_parts() - {key[1]})
+            advice = suggestion(key[1], _keys_of_parts() - {key[1]}, cutoff=0.8)
             raise UserError(f"The config has the key `{key[1]}`, which its part does not take.{advice}") from error
         if kind := re.search(r"([\w.]+) is not in the \S+ registry", text):
             advice = suggestion(kind[1], _registered_types())

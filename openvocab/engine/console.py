@@ -11,7 +11,9 @@ from mmengine.runner import Runner
 from tqdm import tqdm
 
 _LINE_WIDTH = 120
+_OUTPUT = "Output:"
 _FOR_THE_FILE_ALONE = (
+    _OUTPUT,
     "\n-----",  # the environment
     "Config:",
     "Hooks will be executed",
@@ -39,6 +41,11 @@ def use_plain_console(logger: MMLogger) -> None:
     """Replace the handler with which MMEngine's logger writes to the terminal."""
     stock, handler = logger.handlers[0], _ConsoleHandler(logger.handlers[0].level)
     handler.filters, logger.handlers[0] = stock.filters, handler
+
+
+def log_to_file(text: str) -> None:
+    """Write a library's output into the log file alone."""
+    MMLogger.get_current_instance().info(f"{_OUTPUT}\n{text}")
 
 
 class ConsoleHook(Hook):

@@ -22,7 +22,7 @@ from openvocab.models.base import OpenVocabularyDetector
 
 DATASETS.register_module("RegionTextDataset", module=open_dataset)
 
-_LOADER_KEYS = (
+LOADER_KEYS = (
     *("dataset", "batch_size", "total_batch_size", "num_workers", "augmentation", "cached_images"),
     *("pipeline", "vocabulary_size", "synonyms", "min_negative_count", "balance"),
 )
@@ -69,7 +69,7 @@ class TrainingLoader:
         cached_images: int = CACHED_IMAGES,
         **samples: Any,
     ) -> None:
-        check_keys("train_dataloader", samples, _LOADER_KEYS)
+        check_keys("train_dataloader", samples, LOADER_KEYS)
         check_keys("train_dataloader.augmentation", augmentation or (), signature(Augmentation).parameters)
         self.rank, world_size = get_dist_info()
         total = total_batch_size or batch_size * world_size

@@ -16,6 +16,7 @@ from mmengine.registry import METRICS
 from openvocab.data.dataset import RegionTextDataset
 from openvocab.data.readers import coco
 from openvocab.data.table import AnnotationTable
+from openvocab.engine.console import log_to_file
 from openvocab.engine.data_samples import data_sample
 from openvocab.errors import UserError, check_keys, some_of
 from openvocab.files import data_path
@@ -98,8 +99,10 @@ class RegisteredMetric:
 
     def evaluate(self) -> dict[str, Any]:
         """Compute the metric over the images of all ranks. Every rank must call it."""
-        with patch.object(np, "float", float, create=True):  # the lvis package still uses this alias
+        # The lvis package still uses NumPy's old alias. It and pycocotools print each stage of their work.
+        with patch.object(np, "float", float, create=True), redirect_stdout(io.StringIO()) as printed:
             values = self.metric.evaluate(len(self.dataset))
+        log_to_file(printed.getvalue())
         return {
             name: value.tolist() if isinstance(value, np.generic | np.ndarray | torch.Tensor) else value
             for name, value in values.items()

@@ -45,7 +45,7 @@ class MixedPrecisionOptimWrapper(OptimWrapper):
     """Steps an optimizer without waiting for the GPU, if it is a fused one.
 
     precision: auto, fp32, fp16 (with loss scaling) or bf16.
-    clip_grad: the arguments of `GradientClipping`. It takes the place of `max_grad_norm`.
+    clip_grad: the arguments of `GradientClipping`, or None for none. It takes the place of `max_grad_norm`.
     max_grad_norm: short for `clip_grad=dict(max_norm=...)`.
     """
 
@@ -54,11 +54,14 @@ class MixedPrecisionOptimWrapper(OptimWrapper):
         optimizer: torch.optim.Optimizer,
         precision: str = "auto",
         max_grad_norm: float = math.inf,
-        clip_grad: dict[str, Any] | None = None,
+        clip_grad: dict[str, Any] | Literal["max_grad_norm"] | None = "max_grad_norm",
     ) -> None:
         super().__init__(optimizer)
-        check_keys("clip_grad", clip_grad or {}, ["type", "max_norm", "norm_type", "clip_value"])
-        self.clip = GradientClipping(**clip_grad or {"max_norm": max_grad_norm})
+        clipping: dict[str, Any] = (
+            {"max_norm": max_grad_norm} if clip_grad == "max_grad_norm" else clip_grad or {"max_norm": math.inf}
+        )
+        check_keys("clip_grad", clipping, ["type", "max_norm", "norm_type", "clip_value"])
+        self.clip = GradientClipping(**clipping)
         self.device = optimizer.param_groups[0]["params"][0].device
         self.dtype = choose_dtype(precision, self.device)
         self.scaler = torch.GradScaler(self.device.type, init_scale=2.0**10, enabled=self.dtype == torch.float16)

@@ -36,6 +36,7 @@ class ParamwiseRules:
     bypass_duplicate: bool = True
 
     def key_of(self, name: str) -> str | None:
+        """The custom key that applies to a parameter."""
         return max((key for key in self.custom_keys if key in name), key=len, default=None)
 
     def multipliers(self, layer: nn.Module, parameter: nn.Parameter) -> tuple[float, float]:

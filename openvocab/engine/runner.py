@@ -37,6 +37,14 @@ from openvocab.models.sync_batch_norm import synchronise_batch_norms
 
 Value = TypeVar("Value")
 
+_UNFIT_HOOKS = {
+    "NumClassCheckHook": "Leave it out: there is no class count",
+    "YOLOv5ParamSchedulerHook": "Use `param_scheduler`",
+    **dict.fromkeys(
+        ["YOLOXModeSwitchHook", "PipelineSwitchHook"], "Set train_dataloader.augmentation.mosaic_off_epochs"
+    ),
+}
+
 
 class OpenVocabRunner(Runner):
     """Runs a config's training or test. Besides MMEngine's keys, it reads these.
@@ -153,6 +161,8 @@ class OpenVocabRunner(Runner):
     def register_hook(self, hook: Hook | dict[str, Any], priority: str | int | None = None) -> None:
         if isinstance(hook, dict):  # MMDetection's names hold under either detector's scope
             kind = require_type(HOOKS, hook, "A hook")
+            if advice := _UNFIT_HOOKS.get(kind.__name__):
+                raise UserError(f"{kind.__name__} does not fit openvocab's models and loader. {advice}.")
             hook = dict(hook) | {"type": checkpoints.SoundCheckpointHook if kind is CheckpointHook else kind}
         super().register_hook(hook, priority)
 

@@ -23,7 +23,7 @@ from openvocab.data.dataset import RegionTextDataset
 from openvocab.data.readers import coco
 from openvocab.data.records import IdIndex
 from openvocab.data.table import AnnotationTable, Faults, join_tables, with_columns
-from openvocab.errors import UserError, some_of
+from openvocab.errors import UserError, check_keys, some_of
 from openvocab.files import data_path
 from openvocab.loading.registries import build_part, require_type
 from openvocab.loading.transforms import is_built_in_step
@@ -80,6 +80,10 @@ def _checked(config: dict[str, Any]) -> dict[str, Any]:
     for key, advice in _UNSUPPORTED_KEYS.items():
         if config.get(key):
             raise UserError(f"{name}'s `{key}` is not supported. {advice}, so remove it.")
+    if kind.__module__.startswith(("mmdet.", "mmyolo.")):
+        check_keys(
+            f"{name}'s filter_cfg", config.get("filter_cfg") or (), ["filter_empty_gt", "min_size", "bbox_min_size"]
+        )
     if config.get("data_prefix", {}).get("seg"):
         raise UserError(f"{name}'s `data_prefix.seg` is not supported. No model reads semantic maps, so remove it.")
     steps = [step["type"] for step in config.get("pipeline") or () if not is_built_in_step(step, f"{name}'s pipeline")]

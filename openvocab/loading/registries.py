@@ -48,15 +48,19 @@ def build_part(registry: Registry, config: dict[str, Any], section: str) -> Any:
         return kind(**arguments)
 
 
-def nested_configs(value: object) -> Iterator[dict[str, Any]]:
-    """Yield every dict with a `type` in a config, outermost first."""
+def nested_sections(value: object) -> Iterator[dict[str, Any]]:
+    """Yield every dict in a part of a config, outermost first."""
     if isinstance(value, dict):
-        if "type" in value:
-            yield value
+        yield value
         value = list(value.values())
     if isinstance(value, list | tuple):
         for each in value:
-            yield from nested_configs(each)
+            yield from nested_sections(each)
+
+
+def nested_configs(value: object) -> Iterator[dict[str, Any]]:
+    """Yield every dict with a `type` in a part of a config, outermost first."""
+    return (section for section in nested_sections(value) if "type" in section)
 
 
 def _children(registry: Registry) -> Iterator[Registry]:

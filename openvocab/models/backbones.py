@@ -4,12 +4,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import torch
-from mmengine.registry import MODELS
+from mmengine.registry import MODELS, WEIGHT_INITIALIZERS
 from torch import Tensor, nn
 from torch.nn import functional
 
 from openvocab.downloads import fetching
-from openvocab.errors import UserError, check_keys
+from openvocab.errors import UserError, check_keys, suggestion
 from openvocab.models.building import part_class
 from openvocab.models.pretrained import Pretrained
 
@@ -209,6 +209,10 @@ def _take_pretrained(arguments: dict[str, Any]) -> Pretrained | None:
     checkpoints = [each for each in entries if each.get("type") == "Pretrained"]
     if checkpoints and len(entries) > 1:
         raise UserError("A checkpoint sets all of the backbone's weights. Leave the other entries out of `init_cfg`.")
+    for entry in entries:
+        if entry.get("type") not in WEIGHT_INITIALIZERS.module_dict:
+            advice = suggestion(str(entry.get("type")), WEIGHT_INITIALIZERS.module_dict)
+            raise UserError(f"The backbone's `init_cfg` has the unknown type {entry.get('type')}.{advice}")
     if entries and not checkpoints:
         arguments["init_cfg"] = init_cfg
     return Pretrained.from_config(checkpoints[0]) if checkpoints else None

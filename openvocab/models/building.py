@@ -8,7 +8,7 @@ from mmengine.model import BaseModel
 from mmengine.registry import MODELS, TASK_UTILS, DefaultScope, Registry
 from torch import Tensor
 
-from openvocab.errors import UserError, some_of
+from openvocab.errors import UserError, some_of, suggestion
 from openvocab.models.base import OpenVocabularyDetector
 from openvocab.plugins import register_parts
 
@@ -42,7 +42,8 @@ def part_class(config: Mapping[str, Any], registry: Registry) -> type:
         kind = scoped.get(name) if isinstance(name, str) else name
     kind = kind or _registered(name)
     if kind is None:
-        raise UserError(f"{name!r} is not a model part that an installed package registers.")
+        known = (each for scoped in (registry, *registry.children.values()) for each in scoped.module_dict)
+        raise UserError(f"{name!r} is not a model part that an installed package registers.{suggestion(name, known)}")
     return kind
 
 

@@ -53,7 +53,7 @@ def test_a_stock_assigner_gives_the_targets_that_it_gives_in_mmyolo(name):
         for each in (batch.labels[:, None].float(), batch.boxes, torch.ones(len(batch.boxes), 1))
     ]
     boxes, priors = decode_boxes(predictions.bins, predictions.anchors), predictions.anchors[:, [0, 1, 2, 2]]
-    theirs = TASK_UTILS.build({"type": name, "num_classes": 5})
+    theirs = TASK_UTILS.build({"type": f"mmyolo.{name}", "num_classes": 5})
     if name == "BatchATSSAssigner":
         targets = theirs(boxes, priors, [256, 64, 16], *truth)["assigned_scores"]
     else:

@@ -1,10 +1,11 @@
 """Finding all the files that a config names and this machine lacks."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from openvocab.files import data_path
+from openvocab.loading.registries import nested_sections
 from openvocab.plugins import named_models
 
 _WEIGHTS_SUFFIXES = (".pth", ".pt", ".bin", ".ckpt", ".npz", ".safetensors")
@@ -15,24 +16,14 @@ def missing_files(config: Mapping[str, Any]) -> list[str]:
     """List each missing file or folder once. Weights that are downloaded by name are not looked for."""
     paths: list[Path] = []
     for stage in ("train", "val", "test"):
-        for section in _sections([config.get(f"{stage}_dataloader"), config.get(f"{stage}_evaluator")]):
+        for section in nested_sections([config.get(f"{stage}_dataloader"), config.get(f"{stage}_evaluator")]):
             paths += _data_files(section)
-    for section in _sections(config.get("model")):
+    for section in nested_sections(config.get("model")):
         paths += [Path(value) for key, value in section.items() if key not in _PROMPT_KEYS and _is_local(value)]
     for start in (config.get("load_from"), config.get("resume")):
         if isinstance(start, str) and start not in named_models():
             paths.append(Path(start))
     return [str(path) for path in dict.fromkeys(paths) if not path.exists()]
-
-
-def _sections(value: object) -> Iterator[Mapping[str, Any]]:
-    """Every dict within a part of a config, at any depth."""
-    if isinstance(value, Mapping):
-        yield value
-        value = list(value.values())
-    if isinstance(value, list | tuple):
-        for each in value:
-            yield from _sections(each)
 
 
 def _data_files(section: Mapping[str, Any]) -> list[Path]:

@@ -63,6 +63,7 @@ def test_paramwise_keys_that_would_do_nothing_are_refused(rules, message):
 @pytest.mark.parametrize(
     ("clip_grad", "expected"),
     [
+        (None, [3, -4]),
         ({"max_norm": 2.5}, [1.5, -2]),
         ({"max_norm": 3.5, "norm_type": 1}, [1.5, -2]),
         ({"type": "value", "clip_value": 3.5}, [3, -3.5]),
@@ -123,6 +124,13 @@ default_hooks = dict(checkpoint=dict(save_best="auto"))
         ("trainabel = ['neck']", [], "Did you mean trainable"),
         ("train_pipeline = [dict(type='RandomFlip')]", [], "Set train_dataloader.pipeline"),
         ("max_epochs = 77  # max_epochs is short", [], "Set train_cfg.max_epochs"),
+        ("max_epochs = 4", [], "Set train_cfg.max_epochs"),  # another setting's value
+        ("neck = dict(text_guided=False)", [], "Put it inside"),
+        ("activation_checkpointing = ['backbone']", [], "smaller train_dataloader.batch_size"),
+        ("model.update(neck=dict(init_cfg=dict(type='Pretrained', checkpoint='a.pth')))", [], "Only a backbone"),
+        ("custom_hooks = [dict(type='NumClassCheckHook')]", [], "no class count"),
+        ("", ["default_hooks.checkpoint.intervall=5"], "Did you mean interval"),
+        ("", ["default_hooks.checkpoint.save_best=coco/bbox_mAP", "train_cfg.max_iters=1"], "the metrics are AP, "),
         ("", ["lr=0.1"], "Set optim_wrapper.optimizer.lr"),
         ("epochs = 3\ntrain_cfg = dict(max_epochs=epochs)", ["epochs=4"], "`epochs`, which is no setting"),
         ("", ["env_cfg.cudnn_benchmarks=False"], "Did you mean cudnn_benchmark"),
@@ -146,7 +154,8 @@ def test_helper_variables_are_legal_also_in_a_dumped_config(tmp_path, shapes):
     config = jobs.read_config(
         write_config(tmp_path, shapes, helpers + "optim_wrapper = dict(optimizer=dict(lr=base_lr / 4))")
     )
-    jobs.build_runner(config, tmp_path / "work")
+    config.train_cfg.max_iters = 1
+    jobs.train(config, tmp_path / "work")
     assert jobs.read_config(tmp_path / "work/tiny.py").optim_wrapper.optimizer.lr == 0.125
     for path in CONFIGS.rglob("*.py"):
         jobs.read_config(path)
