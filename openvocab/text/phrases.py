@@ -7,6 +7,7 @@ So a word's neighbours decide whether it is a noun. Each word is coded as a lett
     s  plural noun         z  verb ending in -s    t  "the", or a possessive          c  "and", "or" or a comma
     a  adjective           g  participle           q  number or other quantifier      o  pronoun
     m  "can" and the like  x  auxiliary verb       .  the end of a sentence           -  anything else
+    '  possessive 's       k  participle that is followed by its object, and so is no part of a compound
 """
 
 import re
@@ -20,11 +21,11 @@ distance group couple pair bunch lot lots row kind type variety number something
 """.split()
 # What captions' subjects do. These are nouns only straight after a determiner, as in "a stand".
 _ACTIONS = """
-appear approach arrive await carry catch celebrate chase chew climb come compete cross cut depict dig eat enjoy enter
-fall feed feel fly gather get give glide go grab graze hang hold hurl include inspect keep kneel know laugh lead lean
-let lick lie look make move offer open pause perform pick play pose prepare pull push put reach react read reflect rest
-ride run say see serve share shine show sit sleep speak spin stand stare swim take talk throw travel try turn use wait
-walk want wear balance drive jump smile start
+appear approach arrive await balance carry catch celebrate chase chew climb come compete cross cut depict dig drive
+eat enjoy enter fall feed feel fly gather get give glide go grab graze hang hold hurl include inspect jump keep kneel
+know laugh lay lead lean let lick lie look make move offer open pause perform pick play pose prepare pull push put
+reach react read reflect rest ride run say see seem serve share shine show sit sleep smile speak spin stand stare
+start swim take talk throw travel try turn use wait walk want wear
 """.split()
 # Adjectives that follow their noun, as in "a plate full", or that stand alone and name no object.
 _NEVER_NOUNS = """
@@ -37,10 +38,12 @@ _LETTER_OF_WORD = {
     word: letter
     for letter, words in {
         "d": "a an another",
-        "t": "the 's ’s",
+        "t": "the",
+        "'": "'s ’s",
         "q": "some several many few these those multiple various",
         "c": "and or , &",
-        "x": "is are was were be been has have had do does",
+        "x": "am is are was were be been has have had do does",
+        "k": "carrying eating holding playing using watching wearing",
         "-": "that as while if because close",
     }.items()
     for word in words.split()
@@ -127,7 +130,7 @@ def _letters_in_context(words: list[str]) -> str:
             letters[at] = "n"
         elif letters[at] == "n" and word.endswith("ing") and before[-1] in "nsx" and after[0] in "dt":
             letters[at] = "g"  # "a man reading a book"
-        elif letters[at] == "m" and re.search("[dtan]$", before) and after[0] in ".pcgzs":  # "a trash can."
+        elif letters[at] == "m" and re.search("[dtan]$", before) and after[0] in ".pcgkzs":  # "a trash can."
             letters[at] = "n"
     return "".join(letters[1:-1])
 
@@ -139,7 +142,7 @@ def _is_action(word: str) -> bool:
 
 def _base_form_is_noun(word: str, before: str, after: str) -> bool:
     """Tell "a kitchen sink" from "boats sink". `before` and `after` are the letters on either side."""
-    if re.search("[dt]a*$", before):
+    if re.search("[dt']a*$", before):
         return True
     if _is_action(word) or after[0] in "dto":  # "watch a game"
         return False
@@ -147,20 +150,20 @@ def _base_form_is_noun(word: str, before: str, after: str) -> bool:
         return after[0] not in "nsaq" or not re.search("[vz]", before)
     if before[-1] == "q":  # "one bear", "two stop signs"
         return True
-    return before[-1] in ".pagn"  # after a singular subject, a verb would end in -s
+    return before[-1] in ".pagkn"  # after a singular subject, a verb would end in -s
 
 
 def _s_form_is_noun(word: str, before: str, after: str) -> bool:
     """Tell "two teddy bears" from "a boat sinks"."""
-    if re.search("ta*$|qa+$", before):
+    if re.search("[t']a*$|qa+$", before) or re.match("mv", after):
         return True
     if _is_action(word) or after[0] in "dto" or re.search("d[ag]*n*$", before):
         return False
     if re.search(r"\.t[ag]*n+$", before):  # "The boat sinks", but "The teddy bears are"
-        return after[0] in "xvg"
+        return after[0] in "xvgk"
     if re.search("[ns]c$", before):  # "cups and sinks", but "A man sits on a bed and laughs"
         return "z" not in before
-    return before[-1] in ".pqagn"
+    return before[-1] in ".pqagkn"
 
 
 def _plural_is_verb(word: str, before: str, after: str) -> bool:
@@ -174,4 +177,5 @@ def _adjective_is_noun(word: str, before: str, after: str) -> bool:
     """Tell "a white remote" from "a remote beach": the last word of a noun phrase is its noun."""
     if word in _NEVER_NOUNS or re.match("[nsav]|g+a*[ns]|c+a|c+g[ns]", after):
         return False
-    return bool(re.search("[dt][ag]*n*$|[pgc]a*n+$|p$", before))
+    ends_a_compound = re.search("[dt]a*n+g$", before) and after[0] == "."  # "the gaming remote."
+    return bool(ends_a_compound or re.search("[dt'][ag]*n*$|[pgkc]a*n+$|p$", before))

@@ -148,6 +148,46 @@ def test_a_shards_names_never_choose_where_we_write(tmp_path, model_file):
     assert open_dataset(tmp_path / "out.json", tmp_path / "a/b/images").read_image(1).shape == (80, 120, 3)
 
 
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        (["v1.0/0.photo.jpg", "v1.0/0.txt"], [("v1.0/0.photo.jpg", "v1.0/0.txt")]),
+        (["0.caption.txt", "0.depth.png", "0.jpg", "._0.jpg", "0.json"], [("0.jpg", "0.caption.txt")]),
+        (["0.alt.txt", "0.jpg", "0.seg.png", "0.txt"], [("0.jpg", "0.txt")]),
+        (["a.1.jpg", "a.1.txt", "a.2.jpg", "a.2.txt"], [("a.1.jpg", "a.1.txt"), ("a.2.jpg", "a.2.txt")]),
+    ],
+)
+def test_a_webdataset_key_ends_at_the_first_dot(tmp_path, files, expected):
+    with tarfile.open(tmp_path / "0.tar", "w") as shard:
+        for name in files:
+            member = tarfile.TarInfo(name)
+            member.size = len(name)
+            shard.addfile(member, io.BytesIO(name.encode()))
+    assert [(each.read().decode(), *each.captions) for each in read_captioned(tmp_path / "0.tar", tmp_path)] == expected
+
+
+def test_only_a_result_replaces_a_file_and_only_an_earlier_result(tmp_path, model_file):
+    captions, out, empty = tmp_path / "captions.tsv", tmp_path / "out.json", tmp_path / "empty"
+    captions.write_text("0.jpg\ta dog\n")
+    cv2.imwrite(str(tmp_path / "0.jpg"), random_image(120, 80))
+    empty.mkdir()
+    out.write_text('{"images": [], "annotations": []}')
+    with pytest.raises(UserError, match="is not a result of `label`"):
+        job.label(captions, tmp_path, out, str(model_file), 0, 0)
+    out.unlink()
+    (tmp_path / "out.sheet.jpg").write_bytes(b"a photo")
+    job.label(captions, tmp_path, out, str(model_file), 0, 0)
+    assert (tmp_path / "out.sheet.jpg").read_bytes() == b"a photo"
+    assert (tmp_path / "out.sheet-2.jpg").exists()
+    good = out.read_bytes()
+    for images, threshold, cause in ((empty, 0, "images missing: 1"), (tmp_path, 1, "Lower --region-thr")):
+        with pytest.raises(UserError, match=cause):
+            job.label(captions, images, out, str(model_file), threshold, 0)
+        assert out.read_bytes() == good
+    (tmp_path / "0.jpg").rename(empty / "0.jpg")
+    assert job.label(captions, empty, out, str(model_file), 0, 0)["boxes kept"]
+
+
 def test_the_filter_follows_its_formulas():
     image = np.zeros((100, 200, 3), np.uint8)
     image[:, :100, 2] = image[:, 100:, 0] = 255

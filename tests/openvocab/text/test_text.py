@@ -117,6 +117,23 @@ def test_prompt_files(tmp_path, name, text):
         assert read_prompts(tmp_path / name).synonyms == [["sofa", "couch"], ["crème, cold"]]
 
 
+@pytest.mark.parametrize(
+    ("caption", "expected"),
+    [
+        ("A teddy bear sits next to sinks", ["teddy bear", "sinks"]),
+        ("Two men watch a bear at a stop sign", ["men", "bear", "stop sign"]),
+        ("A gold watch, a white remote and an orange", ["gold watch", "white remote", "orange"]),
+        ("The boat sinks near a remote beach", ["boat", "remote beach"]),
+        ("A man and a woman stand by a trash can", ["man", "woman", "trash can"]),
+        ("People sit on the curb and watch boats", ["people", "curb", "boats"]),
+        ("A kid with a remote playing games on the teddy bear's bed", ["kid", "remote", "games", "teddy bear", "bed"]),
+        ("Man rides past a gas pump on the train tracks", ["man", "gas pump", "train tracks"]),
+    ],
+)
+def test_neighbours_tell_nouns_from_verbs(caption, expected):
+    assert [phrase.text for phrase in noun_phrases(caption)] == expected
+
+
 def test_noun_phrases_have_their_spans():
     caption = "A man rides  two Brown horses, in front of the woman's café."
     phrases = noun_phrases(caption)
