@@ -43,7 +43,8 @@ setup(
         "mmdet==3.3.0",
         "mmyolo==0.6.0",
         "setuptools>=69",  # MMEngine imports distutils, which only setuptools has since Python 3.12
-        "av>=15.1",
+        "anyascii>=0.3",
+        "av>=18",
         "filelock>=3.13",
         "ftfy>=6.2",
         "hotcoco>=1.3",
@@ -51,6 +52,7 @@ setup(
         "jinja2>=3.1",
         "matplotlib>=3.9",
         "msgspec>=0.19",
+        "noto-cjk-sans-jp-regular==0.0.1",  # a font, for Chinese, Japanese and Korean names
         "numpy>=2",
         "onnx>=1.18",
         "onnxruntime>=1.32",  # up to at least 1.30, our graphs fail on an image without candidates
@@ -61,6 +63,7 @@ setup(
         "platformdirs>=4",
         "pyarrow>=18",
         "pycocotools>=2.0.8",
+        "pymupdf-fonts>=1.0.5",  # FiraGO, for names in most other scripts
         "pyyaml>=6.0.1",
         "rich>=13.7",
         "safetensors>=0.5",

@@ -33,12 +33,13 @@ class Kind(NamedTuple):
 
 
 PREDICTIONS = Kind("a result of `predict`", rb'\A\{"source":"[^\n]*?","frame":\d+,"width":')
-METRICS = Kind("a file of metrics", rb'\A\{\s*"(mask_)?A[PR][^"]*": [^"\[{]+("[^"]+": [^"\[{]+)*\}\s*\Z')
+METRICS = Kind("a file of metrics", rb'\A\{\s*"A[PR][^"]*": [^"\[{]+("[^"]+": [^"\[{]+)*\}\s*\Z')
 RESULTS = Kind("a results file of ours", rb'\A\[(\]\s*\Z|\{"image_id":[^{]*?,"category_id":[^{,]*,"score":)')
 INSPECTION = Kind("a result of `inspect`", rb'\A\{\s*"splits": \{.*\n "problems": \[')
 SUMMARY = Kind("a result of `info`", rb'\A\{\s*"conditions": .*\n "missing": \[')
 GROUNDING = Kind("a result of `label`", rb'\A\{\s*"info": ?\{[^{}]*"model_labelled": ?true')
 EXPORT = Kind("an export of ours", rb'openvocab(\x12.{1,5}\{"| value="\{&quot;)format_version')  # ONNX or OpenVINO
+OPENVINO_WEIGHTS = Kind("part of an export of ours", rb"\A(?!)")  # never recognised without their graph
 SAVED_PROMPTS = Kind("a file of saved prompts", rb'\A.{8}\{"__metadata__":\{"openvocab_prompts":')
 
 

@@ -6,10 +6,11 @@ from openvocab.apis.opening import open_backend
 from openvocab.data.dataset import open_dataset
 from openvocab.data.results import read_results
 from openvocab.evaluation import metrics
-from openvocab.evaluation.evaluator import Evaluator
+from openvocab.evaluation.evaluator import Evaluator, results_outputs
 from openvocab.evaluation.metrics import Scores
 from openvocab.evaluation.protocols import choose_protocol
-from openvocab.files import check_not_input, write_json
+from openvocab.files import write_json
+from openvocab.outputs import METRICS, check_outputs
 
 _IMAGES_WORTH_CONVERTING = 30
 
@@ -37,8 +38,7 @@ def evaluate(
     device, precision, engine: as for `open_backend`.
     """
     dataset = open_dataset(data.absolute(), images and images.absolute(), split)
-    for output in (out, results):
-        check_not_input(output, model, data, dataset.table.source)
+    check_outputs((out, METRICS), *results_outputs(results), inputs=[model, data, dataset.table.source])
     evaluator = Evaluator(dataset, protocol, results)
     backend = open_backend(model, device, precision, engine, convert=len(dataset) >= _IMAGES_WORTH_CONVERTING)
     scores = evaluator.score([evaluator.detect_all(backend, size)])
@@ -61,7 +61,7 @@ def score(
     iou_type: "bbox" to score the boxes, or "segm" to score the masks.
     """
     table = open_dataset(data.absolute(), split=split).table
-    check_not_input(out, results, data, table.source)
+    check_outputs((out, METRICS), inputs=[results, data, table.source])
     chosen = choose_protocol(protocol, table)
     scores = metrics.score(table, read_results(results, table, iou_type == "segm"), chosen, (iou_type,))
     if out:

@@ -6,7 +6,7 @@ from openvocab.apis.detector import choose_vocabulary
 from openvocab.apis.opening import open_torch_backend
 from openvocab.apis.quantisation import Int8Accuracy, Quantiser
 from openvocab.errors import UserError
-from openvocab.export.writing import export
+from openvocab.export.writing import check_export_path, export
 from openvocab.extras import import_quietly
 from openvocab.text.typed import without_repeats
 from openvocab.text.vocabulary import Prompts
@@ -38,6 +38,7 @@ def export_model(
         raise UserError("--images is the folder of the dataset of --int8. Give both, or neither.")
     vocabulary, learned = choose_vocabulary(prompts, prompts_file)
     path = _main_file(out, format)
+    check_export_path(path, baked=vocabulary is not None, inputs=[model, prompts_file, int8])
     quantiser = Quantiser(int8, images) if int8 else None
     backend = open_torch_backend(model, "cpu")
     if vocabulary:

@@ -12,13 +12,14 @@ from openvocab.data.dataset import RegionTextDataset
 from openvocab.data.discovery import find_all_splits
 from openvocab.data.unused import find_unused
 from openvocab.errors import UserError, some_of
-from openvocab.files import check_not_input, write_json
+from openvocab.files import write_json
 from openvocab.loading.order import SampleKey
 from openvocab.loading.regions import usable_regions
 from openvocab.loading.samples import Augmentation, TrainingSamples
 from openvocab.media.detections import ImageDetections
 from openvocab.media.drawing import draw
 from openvocab.media.images import UnreadableImage, write_image
+from openvocab.outputs import INSPECTION, check_outputs, free_path
 from openvocab.threads import core_count, map_ahead
 
 _LISTED_IMAGES = 100
@@ -47,10 +48,10 @@ def inspect(
     save_dir: where to draw some training samples.
     """
     all_splits = find_all_splits(data)
+    check_outputs((out, INSPECTION), folder=save_dir, inputs=(file for split in all_splits for file in split.inputs))
     problems = [problem for split in all_splits for problem in split.problems]
     splits, notes, image_files = {}, [], []
     for split in (split for split in all_splits if not split.missing):
-        check_not_input(out, *split.inputs)
         dataset = RegionTextDataset.of(split, images and images.absolute())
         splits[split.name] = count(dataset)
         files = _image_files(dataset)
@@ -134,6 +135,5 @@ def draw_samples(dataset: RegionTextDataset, folder: Path, stem: str) -> None:
     for position in range(_SAMPLES):
         sample = samples[SampleKey(seed=0, epoch=0, position=position, epochs_left=1 + 2 * position // _SAMPLES)]
         found = ImageDetections(sample.boxes, np.ones(len(sample.boxes)), sample.labels)
-        write_image(
-            folder / f"{stem}-{position}.jpg", draw(sample.pixels, found, [prompts[i] for i in sample.prompt_ids])
-        )
+        drawn = draw(sample.pixels, found, [prompts[i] for i in sample.prompt_ids])
+        write_image(free_path(folder / f"{stem}-{position}.jpg"), drawn)

@@ -14,13 +14,15 @@ from tqdm import tqdm
 
 from openvocab.apis.detector import Detector
 from openvocab.errors import UserError
-from openvocab.files import atomic_path, check_not_input
+from openvocab.files import atomic_path
 from openvocab.inference.predictor import LetterboxedImage, Predictor
 from openvocab.media.annotated import AnnotatedMediaWriter
 from openvocab.media.detections import ImageDetections
 from openvocab.media.drawing import draw, draw_class_map
-from openvocab.media.images import UnreadableImage, write_image
+from openvocab.media.frames import Frame
+from openvocab.media.images import UnreadableImage
 from openvocab.media.sources import Source, find_sources
+from openvocab.outputs import PREDICTIONS, check_outputs
 from openvocab.threads import iterate_ahead, map_ahead
 
 logger = logging.getLogger(__name__)
@@ -29,7 +31,7 @@ logger = logging.getLogger(__name__)
 class _Frame(NamedTuple):
     source: Source
     number: int
-    image: np.ndarray
+    decoded: Frame
     prepared: LetterboxedImage
 
 
@@ -47,7 +49,7 @@ def predict_sources(
     maps: bool = False,
     **options: Any,
 ) -> int:
-    """Open a model, find the sources and `predict` on them. Gives the number of sources that were skipped.
+    """Open a model, find the sources and `predict` on them. Gives the number of faults, as `predict` does.
 
     sources: images, videos, folders, patterns or cameras' numbers.
     out, save_dir, maps: as for `predict`.
@@ -56,7 +58,8 @@ def predict_sources(
     if maps and not save_dir:
         raise UserError("--maps needs a --save-dir to write into.")
     found = find_sources(sources, save_dir)
-    check_not_input(out, model, options.get("prompts_file"), *(source.name for source in found))
+    inputs = [model, options.get("prompts_file"), *(source.name for source in found)]
+    check_outputs((out, PREDICTIONS), folder=save_dir, inputs=inputs)
     detector = Detector(model, **options, convert=len(found) > 1 or found[0].is_video)
     logger.info("Looking for %s", detector.predictor.vocabulary.summary())
     return predict(detector.predictor, found, out, save_dir, maps)
@@ -65,27 +68,33 @@ def predict_sources(
 def predict(
     predictor: Predictor, sources: Sequence[Source], out: Path | None, save_dir: Path | None, maps: bool = False
 ) -> int:
-    """Detect in every frame, and write a line of JSON for each. Gives the number of sources that were skipped.
+    """Detect in every frame, and write a line of JSON for each. Gives the number of faults that it went on after.
+
+    A fault is a source that could not be read to its end, or whose annotated copy could not be saved.
 
     out: the file for the lines; standard output by default.
     save_dir: where to write annotated images and videos.
     maps: whether each image's class map is saved there too.
     """
-    faults: list[UnreadableImage] = []
+    faults: list[str] = []
+    frames_written = 0
     names = predictor.vocabulary.names
     with ExitStack() as stack:
         lines = stack.enter_context(stack.enter_context(atomic_path(out)).open("wb")) if out else sys.stdout.buffer
-        annotated = stack.enter_context(AnnotatedMediaWriter(save_dir, sources)) if save_dir else None
+        annotated = stack.enter_context(AnnotatedMediaWriter(save_dir)) if save_dir else None
         progress = stack.enter_context(tqdm(total=len(sources), unit=" frames", delay=2, disable=None))
 
         def write(result: _Result) -> None:
-            (source, number, image, _), found, class_map = result
+            nonlocal frames_written
+            (source, number, decoded, _), found, class_map = result
+            image = decoded.image
             lines.write(msgspec.json.encode(record(source, number, image, found, names)) + b"\n")
             lines.flush()
+            frames_written += 1
             if annotated:
-                annotated.add(source, draw(image, found, names))
+                annotated.add(source, decoded._replace(image=draw(image, found, names)))
             if annotated and class_map is not None:
-                write_image(annotated.free_path(source, ".map"), draw_class_map(image, class_map, names))
+                annotated.add_image(source, draw_class_map(image, class_map, names), ".map")
             if number == 0:  # only now is a video's length known
                 progress.total += source.length - 1
             progress.update()
@@ -98,8 +107,12 @@ def predict(
         except KeyboardInterrupt:
             if not any(source.camera for source in sources):  # for a camera, it is the usual end
                 raise
-        if len(faults) == len(sources):
-            raise faults[0]
+        if faults and not frames_written:
+            for fault in faults[1:]:
+                logger.warning("%s", fault)
+            raise UnreadableImage(faults[0])
+    if annotated:
+        faults += map(str, annotated.faults)
     for fault in faults:
         logger.warning("Skipped: %s", fault)
     return len(faults)
@@ -125,13 +138,13 @@ def record(
     return {"source": source.name, "frame": frame, "width": width, "height": height, "detections": detections}
 
 
-def _read(predictor: Predictor, sources: Sequence[Source], faults: list[UnreadableImage]) -> Iterator[_Frame]:
+def _read(predictor: Predictor, sources: Sequence[Source], faults: list[str]) -> Iterator[_Frame]:
     for source in sources:
         try:
-            for number, image in enumerate(source.frames()):
-                yield _Frame(source, number, image, predictor.prepare(image))
+            for number, decoded in enumerate(source.timed_frames()):
+                yield _Frame(source, number, decoded, predictor.prepare(decoded.image))
         except UnreadableImage as error:
-            faults.append(error)
+            faults.append(str(error))
 
 
 def _detect(predictor: Predictor, frames: Iterator[_Frame]) -> Iterator[_Result]:

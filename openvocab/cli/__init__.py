@@ -7,6 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from openvocab.cli import datasets, models, prediction, training
+from openvocab.cli.termination import Terminated, unwinding_on_sigterm
 from openvocab.errors import UserError
 
 _HEADLESS_OPENCV = (
@@ -32,7 +33,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     logger.handlers, logger.propagate = [logging.StreamHandler()], False
     logger.setLevel(logging.INFO)
     try:
-        return options.pop("run")(**options) or 0
+        with unwinding_on_sigterm():
+            return options.pop("run")(**options) or 0
     except UserError as error:
         print(f"openvocab: {error}", file=sys.stderr)
     except OSError as error:
@@ -42,6 +44,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if not any(library in str(error) for library in ("libGL", "libglib", "libgthread", "libxcb")):
             raise
         print(f"openvocab: {_HEADLESS_OPENCV}", file=sys.stderr)
+    except Terminated:
+        print("openvocab: terminated.", file=sys.stderr)
+        return 128 + signal.SIGTERM
     except KeyboardInterrupt:
         print("openvocab: interrupted.", file=sys.stderr)
         return 128 + signal.SIGINT

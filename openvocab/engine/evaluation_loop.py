@@ -21,8 +21,9 @@ from openvocab.evaluation.evaluator import Evaluator
 from openvocab.evaluation.metrics import Scores
 from openvocab.files import write_json
 from openvocab.media.drawing import draw
-from openvocab.media.images import write_image
+from openvocab.media.images import UnwritableImage, write_image
 from openvocab.models.torch_backend import TorchBackend
+from openvocab.outputs import check_outputs, free_path
 
 if TYPE_CHECKING:
     from openvocab.engine.runner import OpenVocabRunner
@@ -76,6 +77,7 @@ class EvaluationLoop(BaseLoop):
         self._prompted_dataset = _with_classes(dataset, self.evaluator.protocol.labels(dataset.table))
         self._metrics = [RegisteredMetric(config, self._prompted_dataset, section) for config in parts.metrics]
         _check_visualizer(runner)
+        check_outputs(folder=show_dir)
         self.stage, self.precision, self.show_dir = stage, precision, show_dir
 
     def run(self) -> dict[str, float]:
@@ -127,7 +129,10 @@ class EvaluationLoop(BaseLoop):
             if self.show_dir:
                 names, score_thr = self.evaluator.vocabulary.names, backend.info.settings.score_thr
                 path = Path(self.show_dir, f"{row:06}_{shard.dataset.path(row).stem}.jpg")
-                write_image(path, draw(shard.dataset.read_image(row), found, names, score_thr))
+                try:
+                    write_image(free_path(path), draw(shard.dataset.read_image(row), found, names, score_thr))
+                except UnwritableImage as error:
+                    runner.logger.warning(str(error))
             for metric in self._metrics:
                 metric.process(row, found)
             outputs = LazyOutputs(partial(data_sample, self._prompted_dataset, row, found))

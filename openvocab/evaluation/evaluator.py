@@ -9,15 +9,24 @@ from tqdm import tqdm
 
 from openvocab.data.dataset import RegionTextDataset
 from openvocab.data.model_boxes import select_model_boxes
-from openvocab.data.results import Results, write_results
+from openvocab.data.results import Results, masks_path, write_results
 from openvocab.evaluation.metrics import Scores, score
 from openvocab.evaluation.protocols import SCORE_THR, choose_protocol
+from openvocab.files import is_stream
 from openvocab.inference.backend import Backend
 from openvocab.inference.predictor import Predictor
 from openvocab.media.detections import ImageDetections
+from openvocab.outputs import RESULTS, Kind, check_outputs
 from openvocab.threads import core_count, map_ahead
 
 _DETECTIONS_BETWEEN_CUTS = 2_000_000
+
+
+def results_outputs(results_file: str | None) -> list[tuple[Path, Kind]]:
+    """List what may be written for a results file, for `check_outputs`: the boxes, and the masks beside them."""
+    if not results_file or is_stream(path := Path(results_file)):
+        return []
+    return [(path, RESULTS)] if path.is_dir() else [(path, RESULTS), (masks_path(path), RESULTS)]
 
 
 class Evaluator:
@@ -36,6 +45,7 @@ class Evaluator:
         results_file: str | None = None,
         model_boxes: dict[str, float] | None = None,
     ) -> None:
+        check_outputs(*results_outputs(results_file), inputs=[dataset.table.source])
         self.dataset, self.results_file, self.model_boxes = dataset, results_file, model_boxes
         self.protocol = choose_protocol(protocol, dataset.table)
         self.vocabulary = self.protocol.vocabulary(dataset.table)

@@ -2,7 +2,7 @@
 
 import io
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,16 +15,30 @@ from msgspec.structs import replace
 from openvocab.errors import UserError
 from openvocab.export.tracing import suppress_in_graph, trace_detector, trace_fold, trace_text
 from openvocab.extras import import_quietly
-from openvocab.files import atomic_path
+from openvocab.files import PathLike, atomic_path
 from openvocab.inference.graph_backend import FORMAT_VERSION, companion
 from openvocab.inference.predictor import embed, unreadable_prompts
 from openvocab.inference.runtimes import METADATA_KEY
 from openvocab.models.torch_backend import TorchBackend
+from openvocab.outputs import EXPORT, OPENVINO_WEIGHTS, check_outputs
 from openvocab.text.scripts import warn_of_unknown_script
 from openvocab.text.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
     import openvino
+
+
+def check_export_path(path: Path, baked: bool, inputs: Iterable[PathLike | None] = ()) -> None:
+    """Refuse a path at which any file of an export would replace something that is no earlier export.
+
+    baked: whether the vocabulary is baked in, so that there are no graphs beside the main one.
+    inputs: the files that the export reads.
+    """
+    graphs = [path] if baked else [path, companion(path, "fold"), companion(path, "text")]
+    # Weights have no signature. They are ours if the graph beside them is.
+    lone_weights = [each.with_suffix(".bin") for each in graphs if each.suffix == ".xml" and not each.exists()]
+    outputs = [(each, EXPORT) for each in graphs] + [(each, OPENVINO_WEIGHTS) for each in lone_weights]
+    check_outputs(*outputs, inputs=inputs)
 
 
 def export(

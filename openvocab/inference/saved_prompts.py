@@ -12,6 +12,7 @@ import safetensors.numpy
 from openvocab.errors import UserError, check_format_version
 from openvocab.files import atomic_path
 from openvocab.inference.info import ModelInfo
+from openvocab.outputs import SAVED_PROMPTS, check_outputs
 from openvocab.text.vocabulary import Vocabulary
 
 FORMAT_VERSION = 1
@@ -53,6 +54,7 @@ def write_saved_prompts(
     """
     if path.suffix != ".safetensors":
         raise UserError(f"Saved prompts need a name that ends in .safetensors, and not {path.name}.")
+    check_outputs((path, SAVED_PROMPTS))
     names = [name for name in learned if name in vocabulary.prompts]
     description = _Description(vocabulary.names, vocabulary.synonyms, names, info.identity)
     metadata = msgspec.json.encode({"format_version": FORMAT_VERSION} | msgspec.structs.asdict(description))

@@ -1,50 +1,75 @@
 """Writing annotated copies of images and videos."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from types import TracebackType
 
-import cv2
 import numpy as np
 
-from openvocab.errors import UserError
-from openvocab.files import atomic_path, numbered
-from openvocab.media.images import comparable_name, write_image
+from openvocab.media.frames import Frame
+from openvocab.media.images import UnwritableImage, write_image
 from openvocab.media.sources import Source
+from openvocab.outputs import free_path
 
 
 class AnnotatedMediaWriter:
-    """Writes each source's annotated copy into a folder, under a name that no input and no other result has."""
+    """Writes each source's annotated copy into a folder, under a name that nothing there has.
 
-    def __init__(self, folder: Path, sources: Sequence[Source]) -> None:
+    faults: an error for each image or video that could not be saved. The others still are.
+    """
+
+    def __init__(self, folder: Path) -> None:
         self.folder = folder
+        self.faults: list[UnwritableImage] = []
         folder.mkdir(parents=True, exist_ok=True)
-        inputs = (path for source in sources for path in (Path(source.name).absolute(), Path(source.name).resolve()))
-        self._taken = {comparable_name(path.name) for path in inputs if path.parent.resolve() == folder.resolve()}
-        self._video, self._source, self._writer = ExitStack(), Source(""), cv2.VideoWriter()
+        self._video = ExitStack()
+        self._video_source: Source | None = None
+        self._write_frame: Callable[[Frame], None] | None = None
 
-    def free_path(self, source: Source, tag: str = "") -> Path:
-        """Reserve a path that is named after the source, with `tag` after its stem."""
+    def add(self, source: Source, frame: Frame) -> None:
+        """Write an annotated image, or a video's next frame. A video ends when the next one starts."""
+        if not source.is_video:
+            self.add_image(source, frame.image)
+            return
+        if source is not self._video_source:
+            self._start_video(source, frame)
+        if self._write_frame:
+            with self._noting_faults(), self._video.pop_all() as video:  # an error removes the partial file
+                self._write_frame(frame)
+                self._video = video.pop_all()
+
+    def add_image(self, source: Source, image: np.ndarray, tag: str = "") -> None:
+        """Write an image that is named after the source, with `tag` after its stem."""
+        with self._noting_faults():
+            write_image(self._free_path(source, tag), image)
+
+    def _start_video(self, source: Source, first: Frame) -> None:
+        from openvocab.media.video import writing_video  # images need no PyAV
+
+        with self._noting_faults():
+            self._video.close()
+        self._video_source, self._write_frame = source, None
+        with self._noting_faults():
+            self._write_frame = self._video.enter_context(writing_video(self._free_path(source), first)).write
+            self._video.callback(self._forget_video)
+
+    def _forget_video(self) -> None:
+        self._write_frame = None
+
+    def _free_path(self, source: Source, tag: str = "") -> Path:
         path = Path(f"camera{source.name}" if source.camera else source.name)
         suffix = path.suffix if path.suffix.lower() in (".png", ".jpeg") else ".jpg"
         if source.is_video:
             suffix = ".mp4"
-        names = (stem + suffix for stem in numbered(path.stem + tag))
-        name = next(name for name in names if comparable_name(name) not in self._taken)
-        self._taken.add(comparable_name(name))
-        return self.folder / name
+        return free_path(self.folder / f"{path.stem}{tag}{suffix}")
 
-    def add(self, source: Source, image: np.ndarray) -> None:
-        """Write an annotated image, or a video's next frame. A video ends when the next one starts."""
-        if not source.is_video:
-            write_image(self.free_path(source), image)
-            return
-        if source is not self._source:
-            self._video.close()
-            self._source = source
-            self._writer = self._video.enter_context(_video_file(self.free_path(source), source.rate, image))
-        self._writer.write(image)
+    @contextmanager
+    def _noting_faults(self) -> Iterator[None]:
+        try:
+            yield
+        except UnwritableImage as error:
+            self.faults.append(UnwritableImage(str(error)))  # its traceback would keep the image alive
 
     def __enter__(self) -> "AnnotatedMediaWriter":
         return self
@@ -52,16 +77,8 @@ class AnnotatedMediaWriter:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        self._video.__exit__(kind, error, traceback)
-
-
-@contextmanager
-def _video_file(path: Path, rate: float, first: np.ndarray) -> Iterator[cv2.VideoWriter]:
-    with atomic_path(path) as partial:
-        writer = cv2.VideoWriter(str(partial.absolute()), cv2.VideoWriter.fourcc(*"mp4v"), rate, first.shape[1::-1])
-        try:
-            yield writer
-        finally:
-            writer.release()
-        if not cv2.VideoCapture(str(partial.absolute())).isOpened():  # the writer reports no errors
-            raise UserError(f"{path} could not be written. Check that the disk has room.")
+        if error is None:
+            with self._noting_faults():
+                self._video.close()
+        else:
+            self._video.__exit__(kind, error, traceback)

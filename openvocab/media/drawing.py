@@ -23,7 +23,7 @@ def as_detections(found: ImageDetections, names: Sequence[str]) -> "Detections":
 
 
 def draw(image: np.ndarray, found: ImageDetections, names: Sequence[str], score_thr: float = 0.0) -> np.ndarray:
-    """A copy of the BGR image with the detections above `score_thr`. An annotation's score of 1 is not shown."""
+    """Draw the detections above `score_thr` on a copy of a BGR image. An annotation's score of 1 is not shown."""
     import supervision
 
     rows = np.flatnonzero(found.scores > score_thr)[::-1]  # the best on top
@@ -41,7 +41,10 @@ def draw(image: np.ndarray, found: ImageDetections, names: Sequence[str], score_
 
 
 def draw_class_map(image: np.ndarray, labels: np.ndarray, names: Sequence[str]) -> np.ndarray:
-    """The image tinted in each pixel's class's colour, with the larger areas named. labels: (H, W), -1 for none."""
+    """Tint each pixel in its class's colour, and name the larger areas.
+
+    labels: (H, W) indices of `names`, and -1 for none.
+    """
     import supervision
 
     colours = np.array([(0, 0, 0), *(each.as_bgr() for each in supervision.ColorPalette.DEFAULT.colors)], np.uint8)
@@ -57,6 +60,24 @@ def _write(image: np.ndarray, detections: "Detections", texts: list[str]) -> np.
     from supervision import Detections, LabelAnnotator
 
     scale = max(0.3, max(image.shape[:2]) / 1600)
+    if not all(text.isascii() for text in texts):
+        return _write_any_script(image, detections, texts, size=max(13, round(30 * scale)))
     lowered = np.maximum(detections.xyxy, [0, 25 * scale + 4, 0, 0])  # a text sits above its corner
     detections = Detections(lowered, class_id=detections.class_id)
     return LabelAnnotator(text_scale=scale, text_padding=2, smart_position=False).annotate(image, detections, texts)
+
+
+def _write_any_script(image: np.ndarray, detections: "Detections", texts: list[str], size: int) -> np.ndarray:
+    from supervision import ColorPalette
+
+    from openvocab.media.lettering import render_text  # loads fonts
+
+    assert detections.class_id is not None
+    for (x, y, _, _), label, text in zip(detections.xyxy.tolist(), detections.class_id.tolist(), texts, strict=True):
+        ink = render_text(text, size)[: image.shape[0], : image.shape[1], None] / np.float32(255)
+        height, width = ink.shape[:2]
+        top = np.clip(round(y) - height, 0, image.shape[0] - height)
+        left = np.clip(round(x), 0, image.shape[1] - width)
+        background = np.array(ColorPalette.DEFAULT.by_idx(label).as_bgr())
+        image[top : top + height, left : left + width] = background + ink * (255 - background)
+    return image

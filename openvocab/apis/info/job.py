@@ -10,7 +10,8 @@ from openvocab.apis.info.missing import missing_files
 from openvocab.apis.info.speed import Costs, time_backend
 from openvocab.apis.opening import export_file, open_backend
 from openvocab.errors import UserError
-from openvocab.files import check_not_input, write_json
+from openvocab.files import write_json
+from openvocab.outputs import SUMMARY, check_outputs
 
 
 class Summary(NamedTuple):
@@ -39,7 +40,7 @@ def summarise(subject: str, cfg_options: list[str] | None = None, out: Path | No
     cfg_options: KEY=VALUE texts that change a config.
     out: where to write the summary as JSON.
     """
-    check_not_input(out, subject)
+    check_outputs((out, SUMMARY), inputs=[subject])
     if subject.endswith(".py"):
         summary = _summarise_config(subject, cfg_options)
     elif cfg_options:

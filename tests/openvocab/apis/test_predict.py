@@ -94,7 +94,7 @@ def test_mistakes(folder, tmp_path, model_file, refused):
     image, empty = folder / "a/x.jpg", tmp_path / "empty.txt"
     empty.touch()
     assert "nothing.jpg does not exist" in refused("predict", model_file, "nothing.jpg")
-    assert "empty.txt is damaged, or is not an image" in refused("predict", model_file, empty, *FP32)
+    assert "empty.txt is not in a format that we read" in refused("predict", model_file, empty, *FP32)
     assert "prompt list is empty" in refused("predict", model_file, image, "--prompts")
     assert "empty.txt: The prompt list is empty" in refused("predict", model_file, image, "--prompts-file", empty)
     assert "no.txt: No such file" in refused("predict", model_file, image, "--prompts-file", "no.txt")
@@ -112,9 +112,11 @@ def test_a_full_disk_or_ctrl_c_leaves_the_earlier_file(folder, tmp_path, model_f
         return record(source, *rest)
 
     monkeypatch.setattr(prediction, "record", fail_later)
-    (out := tmp_path / "out.jsonl").write_text("earlier")
+    (out := tmp_path / "out.jsonl").write_text(
+        earlier := '{"source":"a.jpg","frame":0,"width":1,"height":1,"detections":[]}'
+    )
     assert cli("predict", model_file, folder, "--out", out, *FP32)[0] == status
-    assert out.read_text() == "earlier"
+    assert out.read_text() == earlier
     assert not list(tmp_path.glob(".partial*"))
 
 
