@@ -132,14 +132,6 @@ def atomic_path(path: PathLike) -> Iterator[Path]:
             partial.unlink()
 
 
-def check_not_input(output: PathLike | None, *inputs: PathLike | None) -> None:
-    """Refuse an output that is the same file as one of the inputs. Any of them may be None."""
-    if not output or not Path(output).exists():
-        return
-    if any(each and Path(each).exists() and Path(output).samefile(each) for each in inputs):
-        raise UserError(f"{output} is one of the inputs. Write the results elsewhere.")
-
-
 def write_json(path: PathLike, value: object) -> None:
     """Write indented JSON, whole or not at all."""
     with atomic_path(path) as partial:

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from supervision import Detections
 
 _LEAST_NAMED_SHARE = 0.003
+_LUMA_OF_BGR = (0.114, 0.587, 0.299)
 
 
 def as_detections(found: ImageDetections, names: Sequence[str]) -> "Detections":
@@ -79,5 +80,6 @@ def _write_any_script(image: np.ndarray, detections: "Detections", texts: list[s
         top = np.clip(round(y) - height, 0, image.shape[0] - height)
         left = np.clip(round(x), 0, image.shape[1] - width)
         background = np.array(ColorPalette.DEFAULT.by_idx(label).as_bgr())
-        image[top : top + height, left : left + width] = background + ink * (255 - background)
+        colour = 0 if background @ _LUMA_OF_BGR > 150 else 255
+        image[top : top + height, left : left + width] = background + ink * (colour - background)
     return image

@@ -13,7 +13,7 @@ from typing import BinaryIO
 
 import cv2
 import numpy as np
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile, ImageOps, UnidentifiedImageError
 
 from openvocab.errors import UserError
 from openvocab.files import PathLike, atomic_path
@@ -72,7 +72,7 @@ def register_heif() -> None:
     register_heif_opener()
 
 
-def _open(file: BinaryIO) -> Image.Image:
+def _open(file: BinaryIO) -> ImageFile.ImageFile:
     """Read a file's header."""
     with suppress(UnidentifiedImageError):
         return Image.open(file, formats=_FORMATS)
@@ -160,7 +160,7 @@ def _decode_with_opencv(content: bytes, header: Image.Image, upright: bool, long
     return None
 
 
-def _with_end_marker(content: bytes) -> Image.Image:
+def _with_end_marker(content: bytes) -> ImageFile.ImageFile:
     """Open a JPEG that lacks only its end marker. If pixels are missing too, they depend on the bytes that follow."""
     content = content.removesuffix(_JPEG_END[:1])
     ended, padded = (_open(io.BytesIO(content + filler + _JPEG_END)) for filler in (b"", b"\xa5\x3c" * 64))

@@ -28,9 +28,9 @@ def render_text(text: str, size: int) -> np.ndarray:
     words = [word if _font_for(word) else anyascii(word) for word in text.split()]
     runs = [(_load(name or _FIRA_GO, size), " ".join(run)) for name, run in groupby(words, _font_for)]
     starts = np.cumsum([_PADDING, *(font.getlength(run) + size / 4 for font, run in runs)]).tolist()
-    canvas = Image.new("L", (round(starts[-1]), round(1.45 * size)))
+    canvas = Image.new("L", (round(starts[-1]), round(1.55 * size)))
     for start, (font, run) in zip(starts, runs, strict=False):
-        ImageDraw.Draw(canvas).text((start, round(1.1 * size)), run, 255, font, anchor="ls")
+        ImageDraw.Draw(canvas).text((start, round(1.2 * size)), run, 255, font, anchor="ls")
     return np.asarray(canvas)
 
 
