@@ -31,6 +31,12 @@ class Classes(NamedTuple):
     extension: Tensor
 
 
+def view_logits(view: Tensor, classes: Classes, added: Tensor | None) -> Tensor:
+    """Give the (B, P, h · w) logits of a (B, D, h, w) view, with those of the added heads' (B, E, h, w) features."""
+    logits = classes.weight @ view.flatten(2) + classes.bias[..., None]
+    return logits if added is None else logits + classes.extension @ added.flatten(2)
+
+
 class Semantics(NamedTuple):
     """A batch's features in CLIP's space.
 
@@ -68,17 +74,23 @@ class Classifier(nn.Module):
         """Whether `log_map` is laid out as the image is."""
         return False
 
-    def log_map(self, views: Sequence[Tensor], classes: Classes, added: Tensor | None = None) -> Tensor:
+    def log_map(
+        self,
+        views: Sequence[Tensor],
+        classes: Classes,
+        added: Tensor | None = None,
+        log_sums: Sequence[Tensor] | None = None,
+    ) -> Tensor:
         """Give the logarithm of Eq. 4, as (B, P, h, w): the geometric mean of each view's softmax (Eq. 3).
 
         added: (B, E, h, w) features of added heads, at the first view's size.
+        log_sums: for each view, (B, 1, h · w) the log of the softmax's denominator, if `classes` are only some of all.
         """
         total = None
-        for view, weight in zip(views, self.view_weights, strict=True):
-            logits = classes.weight @ view.flatten(2) + classes.bias[..., None]
-            if added is not None and total is None:
-                logits = logits + classes.extension @ added.flatten(2)
-            log_map = weight * logits.log_softmax(1).view(view.shape[0], -1, view.shape[2], view.shape[3])
+        for index, (view, weight) in enumerate(zip(views, self.view_weights, strict=True)):
+            logits = view_logits(view, classes, added if index == 0 else None)
+            log_softmax = logits.log_softmax(1) if log_sums is None else logits - log_sums[index]
+            log_map = weight * log_softmax.view(view.shape[0], -1, view.shape[2], view.shape[3])
             if total is None:
                 total = log_map
             else:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from copy import deepcopy
 from functools import partial, reduce
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import torch
 from mmcv.cnn import ConvModule
@@ -14,6 +14,7 @@ from openvocab import compat  # noqa: F401
 from openvocab.inference.candidates import MAX_CANDIDATES, Candidates, DenseCandidates
 from openvocab.models.backbones import UNIT_RGB, PixelNorm
 from openvocab.models.base import FoldedDetector
+from openvocab.models.prompt_scan import ScansPrompts, State, is_large, scan_prompts
 from openvocab.models.topk import Pairs, best_first, best_pairs, merge_pairs, take_rows
 from yolo_world.contrast import TextContrast, TextMap
 from yolo_world.head import by_anchor, cell_anchors, decode_boxes
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 
 TRAINING_VOCABULARY = 80  # shorter ones were padded with the blank, so the neck expects it
 _GROUPS, _PROMPTS_COUNTED = 32, 1280
+_FAR_LOGIT = 1e4  # in place of infinity, for thresholds of 0 and 1
 _LOGITS_AT_ONCE = 3 << 25  # enough for 8 images of 640 pixels and 1,203 prompts
 
 
@@ -82,6 +84,64 @@ def topk_logit_threshold(logits: Tensor, images: Tensor, batch_size: int) -> Ten
     return torch.where(enough, levels, -torch.inf).amax(1, keepdim=True)[images]
 
 
+class PassingPairs(NamedTuple):
+    """One level's N pairs of a cell and a prompt that score above the threshold, less some that can't reach NMS.
+
+    passes: (B, H, W) bool, the cells that have such a pair.
+    cells: their indices in the flattened `passes`.
+    rows: (N,) each pair's cell, as an index of `cells`.
+    labels: (N,) its prompt.
+    logits: (N,) float32.
+    """
+
+    passes: Tensor
+    cells: Tensor
+    rows: Tensor
+    labels: Tensor
+    logits: Tensor
+
+
+def passing_pairs(features: dict[str, Tensor], vocabulary: dict[str, Tensor], logit_thr: Tensor) -> PassingPairs:
+    """Find the pairs from all logits at once. `features` and `vocabulary` are as for `prompt_logits`."""
+    logits = prompt_logits(features, vocabulary)
+    passes = logits.amax(3).float() > logit_thr
+    cells = passes.flatten().nonzero()[:, 0]
+    images = cells // (logits.shape[1] * logits.shape[2])
+    passing = logits.flatten(0, 2)[cells].float()
+    thresholds = topk_logit_threshold(passing, images, logits.shape[0]).maximum(logit_thr)
+    rows, labels = (passing > thresholds).nonzero().unbind(1)
+    return PassingPairs(passes, cells, rows, labels, passing.flatten()[rows * passing.shape[1] + labels])
+
+
+def scan_passing_pairs(features: dict[str, Tensor], vocabulary: dict[str, Tensor], logit_thr: Tensor) -> PassingPairs:
+    """Do `passing_pairs` in bounded memory, by keeping each image's best pairs among the prompts so far."""
+    name = next(iter(features))
+    batch_size, height, width, _ = features[name].shape
+
+    def step(best: State, prompts: slice) -> State:
+        logits = prompt_logits(features, vocabulary, prompts).flatten(1, 2)
+        # Only what beats some image's worst kept pair is ranked.
+        worst = best[0].amin(1, keepdim=True)
+        places = (logits.amax(2).float() - worst).amax(0).gt(0).nonzero()[:, 0]
+        values = logits.index_select(1, places).float().flatten(1)
+        pairs = (values - worst).amax(0).gt(0).nonzero()[:, 0]
+        new_places, new_labels = places[pairs // logits.shape[2]], pairs % logits.shape[2] + prompts.start
+        new = values.index_select(1, pairs), *(each[None].repeat(batch_size, 1) for each in (new_places, new_labels))
+        return merge_pairs(cast(Pairs, best), cast(Pairs, new), MAX_CANDIDATES)
+
+    # A place in the ranking that no pair has taken has the threshold as its logit, and -1 as its prompt.
+    zeros = torch.zeros(batch_size, MAX_CANDIDATES, dtype=torch.long, device=features[name].device)
+    first = zeros.float() + logit_thr.clamp(-_FAR_LOGIT, _FAR_LOGIT), zeros, zeros - 1
+    logits, places, labels = scan_prompts(step, first, vocabulary[name].shape[0])
+
+    taken = ((labels >= 0) & (logits > logit_thr)).flatten().nonzero()[:, 0]
+    cells = taken // MAX_CANDIDATES * (height * width) + places.flatten()[taken]
+    marks = zeros.new_zeros(batch_size * height * width).scatter(0, cells, torch.ones_like(cells))
+    passes = marks.view(batch_size, height, width) > 0
+    rows = marks.cumsum(0)[cells] - 1
+    return PassingPairs(passes, marks.nonzero()[:, 0], rows, labels.flatten()[taken], logits.flatten()[taken])
+
+
 class FoldedClassifier(nn.Module):
     """One level's class branch, which never forms the object embedding.
 
@@ -104,7 +164,7 @@ class FoldedClassifier(nn.Module):
         return functional.normalize(self.narrow(hidden).float(), dim=1).to(x.dtype)
 
 
-class FoldedYOLOWorld(FoldedDetector):
+class FoldedYOLOWorld(FoldedDetector, ScansPrompts):
     """A copy of YOLO-World for inference, with its BatchNorms fused and its text path in `fold`.
 
     detector: what is copied. It is left as it is.
@@ -216,21 +276,12 @@ class FoldedYOLOWorld(FoldedDetector):
 
     def _candidates(self, level: int, x: Tensor, vocabulary: dict[str, Tensor], logit_thr: Tensor) -> list[Tensor]:
         """Give one level's columns of `Candidates`. The box and mask branches run only where some prompt passes."""
-        head, logits = self.head, self.logits(level, x, vocabulary)
-        passes = logits.amax(3).float() > logit_thr
-        cells = passes.flatten().nonzero()[:, 0]
+        head = self.head
+        find_pairs = scan_passing_pairs if is_large(vocabulary["classifier0"].shape[0]) else passing_pairs
+        passes, cells, rows, labels, logits = find_pairs(self.class_features(level, x), vocabulary, logit_thr)
         images, places = cells // (x.shape[2] * x.shape[3]), cells % (x.shape[2] * x.shape[3])
-        passing = logits.flatten(0, 2)[cells].float()
-        thresholds = topk_logit_threshold(passing, images, x.shape[0]).maximum(logit_thr)
-        rows, labels = (passing > thresholds).nonzero().unbind(1)
 
         bins = branch_at(head.reg_preds[level], x, passes).view(cells.shape[0], 4, head.reg_max)
         boxes = decode_boxes(bins, cell_anchors(x, head.featmap_strides[level])[places])
         masks = [] if head.seg_preds is None else [branch_at(head.seg_preds[level], x, passes).float()[rows]]
-        return [
-            images[rows],
-            labels,
-            passing.flatten()[rows * passing.shape[1] + labels].sigmoid(),
-            boxes[rows],
-            *masks,
-        ]
+        return [images[rows], labels, logits.sigmoid(), boxes[rows], *masks]

@@ -17,6 +17,7 @@ from mmyolo.models.necks import YOLOv8PAFPN
 from mmyolo.models.utils import make_divisible
 
 from openvocab.errors import UserError
+from openvocab.models.prompt_scan import State, is_large, scan_prompts
 
 HEAD_WIDTH = 32
 _PRODUCTS_PER_TILE = {"cpu": 1 << 19}  # what stays in a core's cache
@@ -66,6 +67,17 @@ def best_match(pixels: Tensor, guide: Tensor) -> Tensor:
     pixels: (B, heads, N, 32).
     guide: (B or 1, heads, P, 32).
     """
+    if torch.is_grad_enabled() or not is_large(guide.shape[2]):
+        return _best_match_at_once(pixels, guide)
+
+    def step(best: State, prompts: slice) -> State:
+        return (best[0].maximum(_best_match_at_once(pixels, guide[:, :, prompts])),)
+
+    return scan_prompts(step, (_best_match_at_once(pixels, guide[:, :, :1]),), guide.shape[2])[0]
+
+
+def _best_match_at_once(pixels: Tensor, guide: Tensor) -> Tensor:
+    """Do `best_match` in one pass over the prompts. Outside a trace, it takes a tile of pixels at a time."""
     if torch.jit.is_tracing():
         return (guide @ pixels.transpose(-1, -2)).amax(2)
     budget = _PRODUCTS_PER_TILE.get(pixels.device.type, _PRODUCTS_ELSEWHERE)

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from openvocab.errors import UserError
-from openvocab.files import PathLike, cache_path, digest, file_stamp
+from openvocab.files import PathLike, atomic_path, cache_path, digest, file_stamp
 from openvocab.inference.graph_backend import GraphBackend
-from openvocab.inference.runtimes import Graph, UnusableDevice
+from openvocab.inference.runtimes import METADATA_KEY, Graph, UnusableDevice
 from openvocab.plugins import named_model, plugin_packages
 
 if TYPE_CHECKING:
@@ -45,7 +45,14 @@ def open_converted(
     path = cache_path("graphs", digest(source[0]), digest(source, _code_stamp()), "model.onnx")
 
     def open_graph() -> GraphBackend:
-        return GraphBackend(path, runtime, precision, device, original)
+        return GraphBackend(
+            path,
+            runtime,
+            precision,
+            device,
+            original,
+            write_large=lambda large, metadata: _convert_large(original(), large, metadata),
+        )
 
     try:
         return open_graph()
@@ -71,6 +78,25 @@ def _convert(model: PathLike, backend: "TorchBackend", path: Path) -> None:
     except OSError as error:
         logger.warning("The converted model can't be cached: %s", error)
         raise NotConverted(f"{model} runs only in PyTorch until OPENVOCAB_CACHE names a writable folder.") from error
+
+
+def _convert_large(backend: "TorchBackend", path: Path, metadata: str) -> None:
+    """Add the graph for large vocabularies, which few users need, beside the one that has this metadata."""
+    import onnx
+
+    from openvocab.export.tracing import trace_large_detector
+
+    info, width = backend.info, backend.text_encoder.dim + backend.info.learned_width
+    with BUILDING:
+        graph = trace_large_detector(backend.network, width, info.settings.input_size, info.masks, any_shape=True)
+    if graph is None:
+        return
+    onnx.helper.set_model_props(graph, {METADATA_KEY: metadata})
+    try:
+        with atomic_path(path) as partial:
+            onnx.save(graph, partial)
+    except OSError as error:
+        logger.warning("The graph for many prompts can't be cached, so they take more memory: %s", error)
 
 
 def _code_stamp() -> list[tuple[str, int, int, int]]:

@@ -204,7 +204,7 @@ def _refuse_tensor(value: Item) -> Item:
     if torch and isinstance(value, torch.Tensor):
         raise UserError(
             f"Got a torch tensor of shape {tuple(value.shape)}, whose colour order and range can't be told. Give a "
-            "(height, width, 3) uint8 array in BGR, or for torchvision's (3, height, width) RGB, `to_pil_image(tensor)`."
+            "(height, width, 3) uint8 array in BGR, or for (3, height, width) RGB, torchvision's `to_pil_image`."
         )
     return value
 

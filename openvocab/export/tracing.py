@@ -9,8 +9,11 @@ import torch
 import torchvision
 from torch import Tensor, nn
 
+from openvocab.export.loops import roll_loops
+from openvocab.inference.backend import LARGE_VOCABULARY
 from openvocab.inference.candidates import Candidates
 from openvocab.models.base import FoldedDetector
+from openvocab.models.prompt_scan import ScansPrompts
 from openvocab.text.encoders import TextEncoder
 
 _OPSET = 17
@@ -47,7 +50,7 @@ def _trace(
             opset_version=_OPSET,
             dynamo=False,
         )
-    return onnx.load_from_string(file.getvalue())
+    return roll_loops(onnx.load_from_string(file.getvalue()))
 
 
 @torch.no_grad()
@@ -115,6 +118,24 @@ def trace_detector(
         return (nms(candidates) if nms else candidates)[: len(outputs)]
 
     return _trace(detect, network, inputs, outputs, axes)
+
+
+def trace_large_detector(
+    network: FoldedDetector,
+    width: int,
+    size: int,
+    masks: bool,
+    any_shape: bool = False,
+    nms: Callable[[Candidates], Candidates] | None = None,
+) -> onnx.ModelProto | None:
+    """Trace the graph that loops over a large vocabulary, or give None for a network that has no such loops.
+
+    width: of the prompts' embeddings. The other arguments are as for `trace_detector`.
+    """
+    if not isinstance(network, ScansPrompts):
+        return None
+    embeddings = torch.ones(LARGE_VOCABULARY + 1, width) / width
+    return trace_detector(network, embeddings, size, masks, any_shape=any_shape, nms=nms)
 
 
 def suppress_in_graph(candidates: Candidates, classes: Tensor | None, iou: float, size: int) -> Candidates:

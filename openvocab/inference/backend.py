@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from openvocab.text.tokenizer import Tokenizer
 
 
+LARGE_VOCABULARY = 2048  # more prompts than this are gone through in parts, to bound memory
+
 FoldedVocabulary = dict[str, Array]  # all that is constant for some prompts; empty if they are baked into an export
 
 

@@ -1,6 +1,7 @@
 """Running an export, without torch or OpenMMLab."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -9,7 +10,7 @@ import msgspec
 import numpy as np
 
 from openvocab.errors import UserError, check_format_version
-from openvocab.inference.backend import Backend, FoldedVocabulary
+from openvocab.inference.backend import LARGE_VOCABULARY, Backend, FoldedVocabulary
 from openvocab.inference.candidates import Candidates
 from openvocab.inference.info import ModelInfo
 from openvocab.inference.runtimes import Graph
@@ -22,17 +23,28 @@ FORMAT_VERSION = 2  # version 1 lacks the tokenizer's padding and cleaning, whos
 
 
 def companion(path: Path, role: str) -> Path:
-    """Where an export keeps its "fold" and "text" graphs."""
+    """Give the file of an export's "fold", "text" or "large" graph."""
     return path.with_suffix(f".{role}{path.suffix}")
+
+
+class _LargeVocabulary(FoldedVocabulary):
+    """A folded vocabulary, with the graph that is to run it."""
+
+    def __init__(self, arrays: FoldedVocabulary, network: Graph) -> None:
+        super().__init__(arrays)
+        self.network = network
 
 
 class GraphBackend(Backend):
     """Runs the graphs of an export.
 
+    A large vocabulary goes to the "large" graph if there is one. Its loops bound memory, but would slow a small one.
+
     path: the export's main file.
     runtime: the class that loads and runs each graph.
-    precision, device: for the detector's graph. The others run in fp32 on the CPU.
+    precision, device: for the detector's graph. The "fold" and "text" graphs run in fp32 on the CPU.
     original: opens the model that was converted, whose text encoder stands in for the export's own text graph.
+    write_large: writes the "large" graph, given its path and its metadata, if it is needed and is missing or damaged.
     """
 
     def __init__(
@@ -42,8 +54,10 @@ class GraphBackend(Backend):
         precision: str = "auto",
         device: str | None = None,
         original: Callable[[], Backend] | None = None,
+        write_large: Callable[[Path, str], None] | None = None,
     ) -> None:
-        self.path, self.runtime = path, runtime
+        self.path, self.runtime, self.precision, self.device = path, runtime, precision, device
+        self._write_large = write_large
         self.network = runtime(path, precision, device)
         self.metadata = self._metadata(self.network, path)
         try:
@@ -62,11 +76,13 @@ class GraphBackend(Backend):
         check_format_version(path, metadata.get("format_version"), FORMAT_VERSION)
         return metadata
 
-    def _companion(self, role: str) -> tuple[Graph, dict[str, Any]]:
+    def _companion(
+        self, role: str, precision: str = "fp32", device: str | None = "cpu"
+    ) -> tuple[Graph, dict[str, Any]]:
         path = companion(self.path, role)
         if not path.exists():
             raise UserError(f"{path} is missing. Keep all files of an export together, under matching names.")
-        graph = self.runtime(path, "fp32", "cpu")
+        graph = self.runtime(path, precision, device)
         metadata = self._metadata(graph, path)
         if metadata.get("export") != self.metadata.get("export"):
             raise UserError(f"{path} and {self.path} come from different exports. Export again.")
@@ -94,10 +110,23 @@ class GraphBackend(Backend):
         graph, tokenize, templates = self._text_graph
         return in_batches(lambda some: graph({"tokens": tokenize(some, templates)})["text"], prompts, len(templates))
 
+    @cached_property
+    def _large_network(self) -> Graph:
+        path = companion(self.path, "large")
+        if self._write_large:
+            with suppress(UserError):
+                return self._companion("large", self.precision, self.device)[0]
+            self._write_large(path, self.network.metadata)
+        return self._companion("large", self.precision, self.device)[0] if path.exists() else self.network
+
     def fold(self, embeddings: np.ndarray) -> FoldedVocabulary:
         assert self._fold_graph is not None
-        return self._fold_graph({"embeddings": embeddings})
+        vocabulary = self._fold_graph({"embeddings": embeddings})
+        if len(embeddings) <= LARGE_VOCABULARY:
+            return vocabulary
+        return _LargeVocabulary(vocabulary, self._large_network)
 
     def run(self, pixels: np.ndarray, vocabulary: FoldedVocabulary, score_thr: float) -> Candidates:
-        outputs = self.network({"pixels": pixels, "score_thr": np.array(score_thr, np.float32), **vocabulary})
+        network = vocabulary.network if isinstance(vocabulary, _LargeVocabulary) else self.network
+        outputs = network({"pixels": pixels, "score_thr": np.array(score_thr, np.float32), **vocabulary})
         return Candidates(*map(outputs.get, Candidates._fields))
