@@ -20,13 +20,20 @@ if TYPE_CHECKING:
 class NamedModel:
     """A model that users can call by name.
 
-    description: its line in `openvocab models`.
+    description: what it suits, in a few words.
     load: fetches its weights.
+    megabytes: about how much that downloads, with the text encoder. None if it is not known.
+    licence: that of the weights.
+    is_default: whether the demo shows it when no model is named.
+    is_teacher: whether `label` uses it when no teacher is named.
     """
 
     description: str
     load: Callable[[], "SavedModel"]
-    is_default: bool = False  # whether the demo shows it when no model is named
+    is_default: bool = False
+    is_teacher: bool = False
+    megabytes: int | None = None
+    licence: str = ""
 
 
 @dataclass(frozen=True)
@@ -37,12 +44,15 @@ class Plugin:
     named_models: what `openvocab models` lists.
     convert: turns the state dict of a foreign checkpoint into a model, or gives None if it is not this package's.
     formats: annotation readers. Each gives the splits at a path, or [] if the format is not its own.
+    locate: gives the model that a folder or a hub id stands for, or None if it is not this package's. It must not use
+        the network.
     """
 
     parts: tuple[str, ...] = ()
     named_models: Mapping[str, NamedModel] = field(default_factory=dict)
     convert: Callable[[dict[str, Any]], "SavedModel | None"] = lambda state: None
     formats: tuple[Callable[[Path], list["Split"]], ...] = ()
+    locate: Callable[[str], NamedModel | None] = lambda model: None
 
 
 @cache
@@ -61,14 +71,24 @@ def default_model() -> str:
     return next(name for name, model in named_models().items() if model.is_default)
 
 
+def default_teacher() -> str:
+    """The name of the model that `label` uses when none is named."""
+    return next(name for name, model in named_models().items() if model.is_teacher)
+
+
 def named_model(model: PathLike) -> NamedModel | None:
-    """The model of that name, or None if `model` is a path that exists."""
-    if Path(model).is_file() or (Path(model).exists() and str(model) not in named_models()):
+    """Give the model that a name, a plugin's folder or a hub id stands for, or None for another path that exists."""
+    if Path(model).is_file():
         return None
-    if str(model) not in named_models():
-        close = suggestion(str(model), named_models(), cutoff=0.8)
-        raise UserError(f"The model {model} is neither a file nor a name from `openvocab models`.{close}")
-    return named_models()[str(model)]
+    if str(model) in named_models():
+        return named_models()[str(model)]
+    for plugin in plugins():
+        if located := plugin.locate(str(model)):
+            return located
+    if Path(model).exists():
+        return None
+    close = suggestion(str(model), named_models(), cutoff=0.8)
+    raise UserError(f"The model {model} is neither a file nor a name from `openvocab models`.{close}")
 
 
 def plugin_packages() -> set[str]:

@@ -1,11 +1,15 @@
 """What the inference path needs to know about a model, whichever backend runs it."""
 
+from typing import Literal, get_args
+
 import msgspec
 
 from openvocab.errors import UserError
 
 STRIDE = 32
 MAX_SIZE = 4096
+
+Resize = Literal["letterbox", "stretch", "pad"]
 
 
 class Settings(msgspec.Struct, frozen=True):
@@ -15,15 +19,32 @@ class Settings(msgspec.Struct, frozen=True):
     square: whether evaluation pads images to the full square, or only to the stride.
     nms_iou: a box that overlaps a better one of its class by more is dropped.
     score_thr: prediction's default.
+    resize: "letterbox" centres the scaled image on grey. The others always give the full square: "stretch" scales
+        each side to it, and "pad" adds black at the bottom and the right.
+    stride: what the input's sides must be multiples of.
+    teacher_thresholds: as the teacher of `label`, the least confidence of a box, and the defaults of `--region-thr`
+        and `--image-thr`.
     """
 
     input_size: int = 640
     square: bool = True
     nms_iou: float = 0.7
     score_thr: float = 0.25
+    resize: Resize = "letterbox"
+    stride: int = STRIDE
+    teacher_thresholds: tuple[float, float, float] = (0.1, 0.3, 0.3)
 
     def __post_init__(self) -> None:
-        check_size(self.input_size)
+        if self.resize not in get_args(Resize):
+            raise UserError(f"The model's `resize` is {self.resize!r}. Give one of {', '.join(get_args(Resize))}.")
+        if self.stride < 1:
+            raise UserError(f"The model's `stride` is {self.stride}. It must be at least 1.")
+        check_size(self.input_size, self.stride)
+
+    @property
+    def is_always_square(self) -> bool:
+        """Whether every image becomes the full square, so that a graph of one shape serves for all."""
+        return self.resize != "letterbox"
 
 
 class ModelInfo(msgspec.Struct):
@@ -53,7 +74,7 @@ class ModelInfo(msgspec.Struct):
     in_unknown_script: list[str] = []
 
 
-def check_size(size: int) -> None:
+def check_size(size: int, stride: int = STRIDE) -> None:
     """Refuse an input size that the networks can't take."""
-    if not 2 * STRIDE <= size <= MAX_SIZE or size % STRIDE:
-        raise UserError(f"The input size is {size}. It must be a multiple of {STRIDE} from {2 * STRIDE} to {MAX_SIZE}.")
+    if not 2 * stride <= size <= MAX_SIZE or size % stride:
+        raise UserError(f"The input size is {size}. It must be a multiple of {stride} from {2 * stride} to {MAX_SIZE}.")

@@ -98,7 +98,7 @@ class Predictor:
         self.score_thr = info.settings.score_thr if score_thr is None else score_thr
         self.max_detections, self.square = max_detections, square or info.fixed_size
         self.size = info.settings.input_size if size is None else size
-        check_size(self.size)
+        check_size(self.size, info.settings.stride)
         if info.fixed_size and self.size != info.settings.input_size:
             raise UserError(f"This export takes {info.settings.input_size} pixels. Export again with --size {size}.")
         if not 0 <= self.score_thr <= 1:
@@ -159,7 +159,8 @@ class Predictor:
 
     def prepare(self, image: np.ndarray) -> LetterboxedImage:
         """Letterbox an (H, W, 3) uint8 BGR image for `detect`. It is safe to call from other threads."""
-        letterbox = Letterbox.fit(image, self.size, self.square)
+        settings = self.backend.info.settings
+        letterbox = Letterbox.fit(image, self.size, self.square, settings.resize, settings.stride)
         return LetterboxedImage(letterbox.apply(image), letterbox)
 
     def detect(

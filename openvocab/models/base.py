@@ -20,7 +20,9 @@ from openvocab.transfer import upload
 class FoldedDetector(nn.Module):
     """A copy of a detector for inference. Exports are traced from `fold` and the forward methods."""
 
-    takes_any_shape = True  # whether one trace holds for all image sizes. Only then is it converted for CPUs.
+    # Whether one trace holds for all image sizes. If not, it is converted for CPUs only with `is_always_square`.
+    takes_any_shape = True
+    has_feature_split = False  # whether it implements `extract_features` and `score_features`
     has_dense_path = False  # whether it implements `forward_dense`. If not, a GPU runs `forward`.
 
     def fold(self, embeddings: Tensor) -> dict[str, Tensor]:
@@ -36,6 +38,26 @@ class FoldedDetector(nn.Module):
         pixels: (B, H, W, 3) uint8 BGR.
         vocabulary: from `fold`.
         score_thr: a scalar.
+        """
+        return self.score_features(self.extract_features(pixels), vocabulary, score_thr)
+
+    def extract_features(self, pixels: Tensor) -> dict[str, Tensor]:
+        """Do the part of `forward` that does not depend on the prompts, so that it can be kept while they change.
+
+        It is optional. Each tensor has a row for each image, and a name that no tensor of `fold` or field of
+        `Candidates` has. A CPU's fast backend runs this part in reduced precision, and `score_features` in float32.
+
+        pixels: as in `forward`.
+        """
+        raise NotImplementedError
+
+    def score_features(
+        self, features: dict[str, Tensor], vocabulary: dict[str, Tensor], score_thr: Tensor
+    ) -> Candidates:
+        """Do the rest of `forward`, without changing `features`.
+
+        features: from `extract_features`.
+        vocabulary, score_thr: as in `forward`.
         """
         raise NotImplementedError
 
@@ -104,6 +126,14 @@ class OpenVocabularyDetector(BaseModel):
         self.learned = LearnedPrompts(learned, self.text_encoder.dim, sum(extensions))
         self.predicts_masks = masks
         self._frozen_modules: list[nn.Module] = []
+
+    @classmethod
+    def default_finetuning_mode(cls, config: dict[str, Any]) -> str:
+        """Say what `finetune` does without `--mode`: "full", "prompts" or "extend".
+
+        config: the `model` of the trained detector that it starts from.
+        """
+        return "full"
 
     @property
     def device(self) -> torch.device:

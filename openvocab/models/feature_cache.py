@@ -1,0 +1,49 @@
+"""Keeping a frozen network's features of each image, so that learning prompts runs it once for each."""
+
+import hashlib
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from openvocab.loading.batch import Batch
+
+_BYTES_KEPT = 2 << 30
+
+Features = dict[str, Tensor]  # each tensor has a row for each image
+
+
+class FeatureCache:
+    """Keeps features under a hash of their image, until 2 GB are full. Copies of a model share it."""
+
+    def __init__(self) -> None:
+        self._kept: dict[bytes, Features] = {}
+        self._bytes = 0
+
+    def __deepcopy__(self, memo: dict[int, object]) -> "FeatureCache":
+        return self
+
+    def of_batch(self, extract: Callable[[Tensor], Features], batch: Batch) -> Features:
+        """Give `extract(batch.images())`, and compute the images only where their features are missing."""
+
+        def extract_one(pixels: Tensor, colour: Tensor) -> Features:
+            return extract(batch._replace(pixels=pixels, colour=colour).images())
+
+        return self(extract_one, batch.pixels, batch.colour)
+
+    @torch.no_grad()
+    def __call__(self, extract: Callable[..., Features], *inputs: Tensor) -> Features:
+        """Give `extract(*inputs)`, which is run on one image at a time. It waits for the device.
+
+        inputs: each has a row for each image. Together they must determine its features.
+        """
+        on_host = [each.contiguous().cpu().numpy() for each in inputs]
+        rows = []
+        for index in range(len(inputs[0])):
+            key = b"".join(hashlib.sha1(each[index].data).digest() for each in on_host)
+            features = self._kept.get(key) or extract(*(each[index : index + 1] for each in inputs))
+            if key not in self._kept and self._bytes < _BYTES_KEPT:
+                self._kept[key] = features
+                self._bytes += sum(each.nbytes for each in features.values())
+            rows.append(features)
+        return {name: torch.cat([row[name] for row in rows]) for name in rows[0]}
