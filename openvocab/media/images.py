@@ -20,7 +20,7 @@ from openvocab.files import PathLike, atomic_path
 from openvocab.media.depth import to_8_bits
 
 _JPEG_SUFFIXES = {".jpg", ".jpeg", ".jpe", ".jfif", ".mpo"}
-IMAGE_SUFFIXES = _JPEG_SUFFIXES | set(".png .bmp .webp .tif .tiff .gif .avif .heic .heif .hif .jp2 .ppm .pgm".split())
+IMAGE_SUFFIXES = _JPEG_SUFFIXES | set(".png .bmp .webp .tif .tiff .gif .avif .heic .heif .hif .ppm .pgm".split())
 MAX_PIXELS = 178_956_970  # where Pillow refuses a file's header
 
 _FORMATS = ["JPEG", "PNG", "BMP", "WEBP", "TIFF", "GIF", "AVIF", "JPEG2000", "PPM"]
