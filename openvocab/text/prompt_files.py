@@ -11,7 +11,7 @@ from openvocab.text.vocabulary import Vocabulary, clean
 
 logger = logging.getLogger(__name__)
 
-_COMMENT = re.compile(r'\s*"?#(?!\d)')  # "#2 pencil" is a prompt
+_COMMENT = re.compile(r'\s*("?#(?!\d)|```)')  # and Markdown's fences; "#2 pencil" is a prompt
 _NUMBER = re.compile(r"\d+([.,]\d+)?")
 _NUMBERED_LINE = re.compile(r"\s*(?P<number>\d+)(?P<mark>\s*[:,;\t]|[.)]\s|\s)\s*(?P<text>\S.*)")
 _BULLET = re.compile(r"^\s*[-*•]\s+")
@@ -133,6 +133,8 @@ def _text_columns(rows: Rows) -> list[int]:
 
 def _header_position(rows: Rows) -> int | None:
     """Find the header among the first rows. Only titles, which have one cell, may be above it."""
+    if len(rows) == 1:  # "label,bottle" is two prompts
+        return 0 if len(rows[0][1]) > 1 and all(map(_is_title, rows[0][1])) else None
     for at, (_, cells) in enumerate(rows[:-1][:4]):
         filled = list(filter(None, cells))
         has_title = any(map(_is_title, filled)) and not any(map(_NUMBER.fullmatch, filled))

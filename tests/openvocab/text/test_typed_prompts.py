@@ -57,6 +57,7 @@ def warnings(monkeypatch):
         ("a.txt", "# shapes\nred star\n  # more\nyellow square\n"),
         ("a.txt", "red star, yellow square\n"),
         ("a.txt", "classes:\n- red star\n- yellow square\n"),
+        ("a.txt", "```\nred star\nyellow square\n```\n"),
         ("a.txt", "0 red star\n1 yellow square\n"),
         ("a.txt", "id,name\n7,red star\n9,yellow square\n"),
         ("a.json", '{"0": "red star", "1": "yellow square"}'),
@@ -79,9 +80,10 @@ def test_a_table_maps_names_to_prompts(tmp_path):
     (tmp_path / "a.csv").write_text("name,prompt,synonyms\n狗,dog,puppy|hound\ncat,,\n", encoding="utf-8")
     vocabulary = read_prompts(tmp_path / "a.csv")
     assert (vocabulary.names, vocabulary.synonyms) == (["狗", "cat"], [["dog", "puppy", "hound"], ["cat"]])
-    (tmp_path / "a.csv").write_text("name,label\na,b\n")
-    with pytest.raises(UserError, match="several columns"):
-        read_prompts(tmp_path / "a.csv")
+    for text, cause in (("name,label\na,b\n", "several columns"), ("id,name\n", "empty")):
+        (tmp_path / "a.csv").write_text(text)
+        with pytest.raises(UserError, match=cause):
+            read_prompts(tmp_path / "a.csv")
 
 
 def test_predict_splits_at_commas_and_shows_the_prompts(tmp_path, model_file, capfd):
