@@ -19,13 +19,13 @@ CHECKS = [
 setup(
     name="openvocab",
     version="0.1.0",
-    description="Open-vocabulary object detection: YOLO-World and EdaDet on OpenMMLab",
+    description="Open-vocabulary object detection: YOLO-World, EdaDet and OWL-ViT on OpenMMLab",
     long_description=Path("README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
     license="GPL-3.0-only",
     python_requires=">=3.11",
     packages=[
-        *find_packages(include=["openvocab*", "yolo_world*", "edadet*"]),
+        *find_packages(include=["openvocab*", "yolo_world*", "edadet*", "owl_vit*"]),
         "openvocab.configs",
         "openvocab.class_lists",
     ],
@@ -83,6 +83,10 @@ setup(
     },
     entry_points={
         "console_scripts": ["openvocab = openvocab.cli:main"],
-        "openvocab.plugins": ["yolo_world = yolo_world.plugin:PLUGIN", "edadet = edadet.plugin:PLUGIN"],
+        "openvocab.plugins": [
+            "yolo_world = yolo_world.plugin:PLUGIN",
+            "edadet = edadet.plugin:PLUGIN",
+            "owl_vit = owl_vit.plugin:PLUGIN",
+        ],
     },
 )

@@ -12,7 +12,7 @@ from openvocab.files import PathLike
 from openvocab.inference.backend import Backend
 from openvocab.inference.graph_backend import GraphBackend
 from openvocab.inference.runtimes import Graph, OnnxGraph, OpenVinoGraph, has_native_bf16
-from openvocab.plugins import named_model
+from openvocab.plugins import named_model, named_models
 
 if TYPE_CHECKING:
     from openvocab.models.torch_backend import TorchBackend
@@ -22,7 +22,7 @@ _RUNTIMES: dict[str, type[Graph]] = {"onnx": OnnxGraph, "openvino": OpenVinoGrap
 
 def absolute_model(model: PathLike) -> PathLike:
     """Give a MODEL in a form that means the same from any working folder."""
-    if export_file(model) or (Path(model).exists() and not named_model(model)):
+    if export_file(model) or Path(model).is_file() or (Path(model).exists() and str(model) not in named_models()):
         return Path(model).absolute()
     return model
 

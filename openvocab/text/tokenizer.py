@@ -32,6 +32,7 @@ class Tokenizer(msgspec.Struct, dict=True):
     cleaning: "whitespace" collapses spaces, "lower" also lowers the case, and "canonicalize" also drops punctuation.
     pad_id: what follows a text's tokens.
     pad_to_limit: whether every text is padded to `limit`, for a tower whose output depends on the padding.
+    drops_templates: whether a prompt that is too long within a template is read alone in its place.
     """
 
     definition: str
@@ -40,6 +41,7 @@ class Tokenizer(msgspec.Struct, dict=True):
     cleaning: Cleaning = "none"
     pad_id: int = 0
     pad_to_limit: bool = False
+    drops_templates: bool = False
 
     @cached_property
     def _inner(self) -> tokenizers.Tokenizer:
@@ -76,6 +78,8 @@ class Tokenizer(msgspec.Struct, dict=True):
             ids = self._inner.encode(self._clean(text)).ids
             if len(ids) <= self.limit:
                 return ids
+        if self.drops_templates and template != "{}":
+            return self._ids("{}", prompt)
         raise UserError(f"The prompt {prompt[:60]!r}... is over the text encoder's {self.limit} tokens. Shorten it.")
 
     def _clean(self, text: str) -> str:

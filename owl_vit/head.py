@@ -1,0 +1,42 @@
+"""From a scorer's features and the prompts to logits, with what fine-tuning learned for each prompt."""
+
+import torch
+from torch import Tensor, nn
+
+from openvocab.models.box_scorer import BoxScorer
+from openvocab.models.learned import PromptParts
+
+# All detectors learn their prompts at one rate. These make a step the right size for this one's logits.
+OFFSET_GAIN, BIAS_GAIN = 0.1, 1.0
+
+
+def extension_head(text_width: int, width: int) -> nn.Module:
+    """Make a small head on the regions' embeddings, whose `width` outputs only learned prompts give any weight."""
+    return nn.Sequential(nn.LayerNorm(text_width), nn.Linear(text_width, width), nn.GELU())
+
+
+def classifier_weights(prompts: PromptParts) -> dict[str, Tensor]:
+    """Turn (B, P, ...) prompts into "weight" (B, P, D), "bias" (B, 1, P) and, with added heads, "extension"."""
+    weights = {
+        "weight": prompts.text + OFFSET_GAIN * (prompts.classes - prompts.text),
+        "bias": BIAS_GAIN * prompts.bias[:, None],
+    }
+    if int(prompts.extension.shape[2]):
+        weights["extension"] = prompts.extension
+    return weights
+
+
+def prompt_logits(
+    scorer: BoxScorer, extensions: nn.ModuleList, features: dict[str, Tensor], weights: dict[str, Tensor]
+) -> Tensor:
+    """Give the (B, Q, P) logits.
+
+    extensions: the heads from `extension_head`. There may be none.
+    features: the scorer's.
+    weights: from `classifier_weights`, for each image or for all.
+    """
+    logits = scorer.logits(features, weights["weight"]) + weights["bias"]
+    if not extensions:
+        return logits
+    added = torch.cat([head(features["regions"]) for head in extensions], 2)
+    return logits + added @ weights["extension"].transpose(1, 2)
