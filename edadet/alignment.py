@@ -53,7 +53,7 @@ class EarlyFeatures(nn.Module):
 class DenseClassifier(Classifier):
     """Gives every place of the image class scores, and pools them within each proposal.
 
-    proposer, text_width: given by the detector.
+    proposer, text_width: given by the detector. With a `clip_weight` of 1, the proposer may be None.
     stages, hidden: see `EarlyFeatures`.
     clip_weight: λ of Eq. 4. At 1 there is nothing to train.
     global_weight: that of Eq. 6 in the loss.
@@ -62,7 +62,7 @@ class DenseClassifier(Classifier):
 
     def __init__(
         self,
-        proposer: Proposer,
+        proposer: Proposer | None,
         text_width: int,
         stages: Sequence[int] = (2, 3),
         hidden: int = 256,
@@ -73,7 +73,10 @@ class DenseClassifier(Classifier):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        self.early = EarlyFeatures(proposer.channels, stages, hidden, text_width) if clip_weight < 1 else None
+        self.early = None
+        if clip_weight < 1:
+            assert proposer is not None
+            self.early = EarlyFeatures(proposer.channels, stages, hidden, text_width)
         self.clip_weight, self.global_weight = clip_weight, global_weight if clip_weight < 1 else 0.0
         self.view_weights = [weight for weight in (1 - clip_weight, clip_weight) if weight]
         self.pooling = TopKPooling(bins, top)

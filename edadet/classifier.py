@@ -37,6 +37,23 @@ def view_logits(view: Tensor, classes: Classes, added: Tensor | None) -> Tensor:
     return logits if added is None else logits + classes.extension @ added.flatten(2)
 
 
+def synonym_surplus(log_probabilities: Tensor, synonyms: Tensor) -> Tensor:
+    """Give (B, 1, N) the share of a softmax that is held by prompts other than the best of their class.
+
+    Taking it out of the denominator leaves each class one term there, so that its synonyms do not compete.
+
+    log_probabilities: (B, G, S, N) of the prompts in `synonyms`, at N places.
+    synonyms: (G, S) from `synonym_table`.
+    """
+    probabilities = as_probabilities(log_probabilities) * (synonyms >= 0)[..., None]
+    return (probabilities.sum(2) - probabilities.amax(2)).sum(1, keepdim=True)
+
+
+def as_probabilities(logarithms: Tensor) -> Tensor:
+    """Exponentiate, and round negligible results up."""
+    return logarithms.clamp(min=_LEAST_LOG).exp()
+
+
 class Semantics(NamedTuple):
     """A batch's features in CLIP's space.
 
@@ -80,16 +97,21 @@ class Classifier(nn.Module):
         classes: Classes,
         added: Tensor | None = None,
         log_sums: Sequence[Tensor] | None = None,
+        synonyms: Tensor | None = None,
     ) -> Tensor:
         """Give the logarithm of Eq. 4, as (B, P, h, w): the geometric mean of each view's softmax (Eq. 3).
 
         added: (B, E, h, w) features of added heads, at the first view's size.
         log_sums: for each view, (B, 1, h · w) the log of the softmax's denominator, if `classes` are only some of all.
+        synonyms: (G, S) from `synonym_table`. Of these prompts, only each class's best is in the denominator.
         """
         total = None
         for index, (view, weight) in enumerate(zip(views, self.view_weights, strict=True)):
             logits = view_logits(view, classes, added if index == 0 else None)
             log_softmax = logits.log_softmax(1) if log_sums is None else logits - log_sums[index]
+            if synonyms is not None:
+                surplus = synonym_surplus(log_softmax[:, synonyms.clamp(min=0)], synonyms)
+                log_softmax = log_softmax - (1 - surplus).log()
             log_map = weight * log_softmax.view(view.shape[0], -1, view.shape[2], view.shape[3])
             if total is None:
                 total = log_map
@@ -157,7 +179,7 @@ class Classifier(nn.Module):
         """
         objectness = objectness[..., None]
         floors = None if score_thr is None else score_thr / objectness.clamp(min=1e-12)
-        scores = self.scores(log_map.clamp(min=_LEAST_LOG).exp(), boxes, floors) * objectness
+        scores = self.scores(as_probabilities(log_map), boxes, floors) * objectness
         return scores.masked_fill(scores < kth_best(scores, self.labels), -1)
 
 

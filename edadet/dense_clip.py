@@ -30,6 +30,41 @@ class ClipFeatures(NamedTuple):
 ImageTower = Callable[[Tensor], ClipFeatures]  # from (B, 3, H, W) RGB in [0, 1]
 
 
+class FrozenTower:
+    """Builds an image tower on first use. It is no part of a model's state, and the model's copies share it.
+
+    config: the tower's.
+    width: that of the text embeddings which its features are compared with.
+    """
+
+    def __init__(self, config: dict[str, Any], width: int) -> None:
+        self.config, self.width = config, width
+        self._tower: nn.Module | None = None
+
+    def __deepcopy__(self, memo: dict[int, object]) -> "FrozenTower":
+        return self
+
+    def on(self, device: torch.device) -> nn.Module:
+        """Give the tower, on `device`."""
+        if self._tower is None:
+            tower = MODELS.build(self.config)
+            if (width := tower(torch.zeros(1, 3, 64, 64)).whole.shape[1]) != self.width:
+                raise UserError(
+                    f"`model.clip` has a width of {width}, and `model.text_encoder` of {self.width}. "
+                    "They must be the two towers of one model."
+                )
+            self._tower = tower.to(memory_format=torch.channels_last)
+        if next(self._tower.parameters()).device != device:
+            self._tower.to(device)
+        return self._tower
+
+
+def zoomed(images: Tensor, zoom: float, step: int) -> Tensor:
+    """Resize (B, 3, H, W) images by about `zoom`, to sides that are multiples of `step`."""
+    size = [max(1, round(int(side) * zoom / step)) * step for side in images.shape[2:]]
+    return functional.interpolate(images, size, mode="bilinear")
+
+
 def resized_positions(table: Tensor, height: int, width: int) -> Tensor:
     """Resize a table of positional embeddings, the class token's and a square grid, to (1 + height · width, C)."""
     side = round(int(table.shape[0] - 1) ** 0.5)
@@ -60,9 +95,7 @@ class DenseClip(nn.Module):
         """Encode (B, 3, H, W) RGB in [0, 1]."""
         is_resnet = isinstance(self.visual, ModifiedResNet)
         if self.zoom != 1:
-            step = 32 if is_resnet else self.visual.patch_size[0]
-            size = [max(1, round(int(side) * self.zoom / step)) * step for side in images.shape[2:]]
-            images = functional.interpolate(images, size, mode="bilinear")
+            images = zoomed(images, self.zoom, 32 if is_resnet else self.visual.patch_size[0])
         images = ((images - self.mean) / self.deviation).to(self.visual.conv1.weight.dtype)
         return ClipFeatures(*map(unit, self._resnet(images) if is_resnet else self._vit(images)))
 

@@ -10,17 +10,18 @@ from torchvision.ops import box_iou
 
 from edadet.boxes import corners, target_boxes
 from edadet.classifier import Classes, Classifier, Semantics
-from edadet.folding import FoldedEdaDet, added_features
+from edadet.dense_clip import FrozenTower
+from edadet.folded_base import added_features, named_views, views_of
+from edadet.folding import FoldedEdaDet
 from edadet.masks import MaskHead
-from edadet.memory import FeatureCache
-from edadet.prompts import LEFT_OUT, Background, as_classes
+from edadet.prompts import Background, background_embeddings, training_classes
 from edadet.proposals import Proposals, Proposer
 from edadet.set_loss import normalisers
 from edadet.stock_parts import build_loss
 from openvocab.errors import UserError
-from openvocab.files import class_list
 from openvocab.loading.batch import Batch
 from openvocab.models.base import FinetuningDefaults, OpenVocabularyDetector
+from openvocab.models.feature_cache import FeatureCache, Features
 from openvocab.models.mask_loss import mask_loss
 from openvocab.text.encoders import SharedRef
 
@@ -77,8 +78,7 @@ class EdaDet(OpenVocabularyDetector):
         if class_weight is None:
             class_weight = loss_cls.get("loss_weight", 1.0) if loss_cls else 2.0
         self.objectness_power, self.class_weight, self.mask_weight = objectness_power, class_weight, mask_weight
-        self._clip_config = clip
-        self._clip: SharedRef[nn.Module] = SharedRef()
+        self._clip = FrozenTower(clip or {"type": "OpenClipDense"}, width)
         self._feature_cache: SharedRef[FeatureCache] = SharedRef()
         self._training_background: Tensor | None = None
 
@@ -107,23 +107,11 @@ class EdaDet(OpenVocabularyDetector):
         """Give the image tower if the classifier needs one now, loaded on first use."""
         if not (self.classifier and self.classifier.uses_clip):
             return None
-        if self._clip.value is None:
-            tower = MODELS.build(self._clip_config or {"type": "OpenClipDense"})
-            if (width := tower(torch.zeros(1, 3, 64, 64)).whole.shape[1]) != self.text_encoder.dim:
-                raise UserError(
-                    f"`model.clip` has a width of {width}, and `model.text_encoder` of {self.text_encoder.dim}. "
-                    "They must be the two towers of one model."
-                )
-            self._clip.value = tower.to(memory_format=torch.channels_last)
-        if next(self._clip.value.parameters()).device != self.device:
-            self._clip.value.to(self.device)
-        return self._clip.value
+        return self._clip.on(self.device)
 
     def background_embeddings(self) -> Tensor | None:
         """Give the (N, D) embeddings of the background names, or None if there are none."""
-        if self.background is None:
-            return None
-        return torch.from_numpy(self.text_encoder.embed(class_list(self.background.names))).to(self.device)
+        return background_embeddings(self.background, self.text_encoder, self.device)
 
     def prepare_training(self, prompts: Sequence[str], device: torch.device) -> None:
         self._training_background = self.background_embeddings() if self.learned.names else None
@@ -141,12 +129,13 @@ class EdaDet(OpenVocabularyDetector):
         return proposals, self.classifier.semantics(images, proposals, self.clip())
 
     def _cached_features(self, cache: FeatureCache, images: Tensor) -> tuple[Proposals, Semantics]:
-        def extract(image: Tensor) -> list[Tensor]:
+        def extract(image: Tensor) -> Features:
             proposals, semantics = self.extract_features(image)
-            return [proposals.objectness, proposals.boxes, *semantics.views]
+            return {"objectness": proposals.objectness, "boxes": proposals.boxes} | named_views(semantics.views)
 
-        objectness, boxes, *views = cache(extract, images)
-        return Proposals(objectness, boxes, [], boxes[..., :0], [], []), Semantics(views, {})
+        features = cache(extract, images)
+        objectness, boxes = features["objectness"], features["boxes"]
+        return Proposals(objectness, boxes, [], boxes[..., :0], [], []), Semantics(views_of(features), {})
 
     def loss(self, batch: Batch) -> dict[str, Tensor]:
         if cache := self._feature_cache.value:
@@ -171,10 +160,7 @@ class EdaDet(OpenVocabularyDetector):
     def _training_classes(self, batch: Batch) -> Classes:
         assert self.classifier
         prompts, temperature = self.learned.split(self.embeddings(batch)), self.classifier.temperature
-        classes = as_classes(prompts._replace(bias=prompts.bias + LEFT_OUT * batch.blank), temperature)
-        if self.background is None or self._training_background is None:
-            return classes
-        return self.background.append(classes, prompts.text, self._training_background, temperature)
+        return training_classes(prompts, batch.blank, temperature, self.background, self._training_background)
 
     def _class_loss(self, proposals: Proposals, views: list[Tensor], matched: Tensor, batch: Batch) -> Tensor:
         """Compute the class loss of the matched proposals. matched: (N,) each padded box's proposal, or -1."""

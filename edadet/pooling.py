@@ -116,10 +116,16 @@ class TopKPooling:
         ]
         return torch.zeros_like(means).index_put(pairs.unbind(1), torch.cat(exact))
 
+    def own_map_scores(self, maps: Tensor, boxes: Tensor) -> Tensor:
+        """Pool (N,) scores, each of one of the (N, 4) boxes in its own one of the (N, h, w) maps."""
+        rows = self._bin_weights(boxes[:, 1], boxes[:, 3], maps.shape[1])
+        columns = self._bin_weights(boxes[:, 0], boxes[:, 2], maps.shape[2])
+        return self._top_mean((rows @ maps @ columns.transpose(1, 2)).flatten(1))
+
     def _bin_weights(self, start: Tensor, stop: Tensor, cells: int) -> Tensor:
-        """RoIAlign along one axis, as (B, Q, bins, cells)."""
+        """RoIAlign along one axis, as (..., bins, cells)."""
         indices = torch.arange(cells, device=start.device).float()
-        return (1 - (self._sample_places(start, stop, cells)[..., None] - indices).abs()).clamp(min=0).mean(3)
+        return (1 - (self._sample_places(start, stop, cells)[..., None] - indices).abs()).clamp(min=0).mean(-2)
 
     def _sample_places(self, start: Tensor, stop: Tensor, cells: int) -> Tensor:
         """(..., bins, 2) where RoIAlign samples along one axis, in cells."""

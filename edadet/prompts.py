@@ -7,7 +7,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from edadet.classifier import Classes
+from openvocab.files import class_list
 from openvocab.models.learned import PromptParts
+from openvocab.text.encoders import TextEncoder
 
 LEFT_OUT = -1e4  # the bias of a class that takes no part
 _OFFSET_GAIN = 2.0  # in logits. Divided by τ as the text is, one step of a learned offset would swamp it.
@@ -58,3 +60,22 @@ def as_classes(prompts: PromptParts, temperature: float) -> Classes:
     """Turn the prompts' text embeddings and learned parts into a linear classifier."""
     weight = prompts.text / temperature + _OFFSET_GAIN * (prompts.classes - prompts.text)
     return Classes(weight, prompts.bias, prompts.extension)
+
+
+def background_embeddings(background: Background | None, encoder: TextEncoder, device: torch.device) -> Tensor | None:
+    """Give the (N, D) embeddings of the background's names, or None if there is no background."""
+    return None if background is None else torch.from_numpy(encoder.embed(class_list(background.names))).to(device)
+
+
+def training_classes(
+    prompts: PromptParts, blank: Tensor, temperature: float, background: Background | None, embeddings: Tensor | None
+) -> Classes:
+    """Give the classes of a training batch: its prompts, and then the background's.
+
+    blank: (B, P) whether a prompt is padding, which takes no part.
+    embeddings: (N, D) those of the background's names, or None to leave the background out.
+    """
+    classes = as_classes(prompts._replace(bias=prompts.bias + LEFT_OUT * blank), temperature)
+    if background is None or embeddings is None:
+        return classes
+    return background.append(classes, prompts.text, embeddings, temperature)

@@ -10,6 +10,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torchvision.ops import box_convert
 
+from openvocab.loading.batch import Batch
+from owl_vit.loss import detection_losses
+
 
 @dataclass(frozen=True)
 class Architecture:
@@ -95,3 +98,6 @@ class OwlVitScorer(nn.Module):
     def logits(self, features: dict[str, Tensor], embeddings: Tensor) -> Tensor:
         with torch.autocast(embeddings.device.type, enabled=False):
             return features["regions"] @ embeddings.transpose(1, 2) + features["region_bias"]
+
+    def losses(self, logits: Tensor, boxes: Tensor, batch: Batch) -> dict[str, Tensor]:
+        return detection_losses(logits, boxes, batch)

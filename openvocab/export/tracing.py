@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from openvocab.export.loops import roll_loops
 from openvocab.inference.backend import LARGE_VOCABULARY
 from openvocab.inference.candidates import Candidates
+from openvocab.inference.synonyms import SYNONYMS, synonym_table
 from openvocab.models.base import FoldedDetector
 from openvocab.models.prompt_scan import ScansPrompts
 from openvocab.text.encoders import TextEncoder
@@ -57,10 +58,13 @@ def _trace(
 def _prompt_axes(network: FoldedDetector, width: int) -> _Axes:
     """The axis of each vocabulary tensor that grows with the prompts."""
     few, more = (network.fold(torch.ones(count, width)) for count in (2, 3))
-    return {
+    axes = {
         name: {axis: f"{name}_prompts" for axis, size in enumerate(value.shape) if size != more[name].shape[axis]}
         for name, value in few.items()
     }
+    if SYNONYMS in axes:
+        axes[SYNONYMS] = {0: "classes_with_synonyms", 1: "most_synonyms"}
+    return axes
 
 
 def trace_fold(network: FoldedDetector, width: int) -> onnx.ModelProto:
@@ -92,6 +96,7 @@ def trace_detector(
     baked: bool = False,
     any_shape: bool = False,
     nms: Callable[[Candidates], Candidates] | None = None,
+    classes: Tensor | None = None,
 ) -> onnx.ModelProto:
     """Trace the graph from pixels and a score threshold to candidates.
 
@@ -101,8 +106,11 @@ def trace_detector(
     baked: whether the vocabulary of `embeddings` is a constant, or only an example of further inputs.
     any_shape: whether the input's height and width may vary.
     nms: applied to the candidates, inside the graph.
+    classes: (P,) each prompt's class, if the vocabulary is baked in.
     """
     vocabulary = network.fold(embeddings)
+    if classes is not None and SYNONYMS in vocabulary:
+        vocabulary[SYNONYMS] = torch.from_numpy(synonym_table(classes.numpy()))
     inputs = {"pixels": torch.zeros(1, size, size, 3, dtype=torch.uint8), "score_thr": torch.tensor(0.5)}
     axes = {"pixels": {0: "batch", 1: "height", 2: "width"} if any_shape else {0: "batch"}}
     if not baked:

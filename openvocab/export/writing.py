@@ -16,7 +16,7 @@ from openvocab.errors import UserError
 from openvocab.export.tracing import suppress_in_graph, trace_detector, trace_fold, trace_text
 from openvocab.extras import import_quietly
 from openvocab.files import PathLike, atomic_path
-from openvocab.inference.graph_backend import FORMAT_VERSION, companion
+from openvocab.inference.graph_backend import FORMAT_VERSION, TEXT_ROLES, companion
 from openvocab.inference.predictor import embed, unreadable_prompts
 from openvocab.inference.runtimes import METADATA_KEY
 from openvocab.models.torch_backend import TorchBackend
@@ -34,7 +34,7 @@ def check_export_path(path: Path, baked: bool, inputs: Iterable[PathLike | None]
     baked: whether the vocabulary is baked in, so that there are no graphs beside the main one.
     inputs: the files that the export reads.
     """
-    graphs = [path] if baked else [path, companion(path, "fold"), companion(path, "text")]
+    graphs = [path] if baked else [path, *(companion(path, role) for role in ("fold", *TEXT_ROLES))]
     # Weights have no signature. They are ours if the graph beside them is.
     lone_weights = [each.with_suffix(".bin") for each in graphs if each.suffix == ".xml" and not each.exists()]
     outputs = [(each, EXPORT) for each in graphs] + [(each, OPENVINO_WEIGHTS) for each in lone_weights]
@@ -77,14 +77,18 @@ def export(
     suppress = partial(suppress_in_graph, classes=classes, iou=info.settings.nms_iou, size=size) if nms else None
 
     shared = {"format_version": FORMAT_VERSION, "export": uuid.uuid4().hex}
-    network = trace_detector(backend.network, embeddings, size, info.masks, bool(vocabulary), not standalone, suppress)
+    network = trace_detector(
+        backend.network, embeddings, size, info.masks, bool(vocabulary), not standalone, suppress, classes
+    )
     graphs = {path: _finished(quantise(network) if quantise else network, shared | {"info": info}, path)}
     if not vocabulary:
         graphs[companion(path, "fold")] = _finished(trace_fold(backend.network, width), shared, path)
     if not vocabulary and standalone:
-        encoder = backend.text_encoder
-        text = {"tokenizer": encoder.loaded_tower().tokenizer, "templates": encoder.templates}
-        graphs[companion(path, "text")] = _finished(trace_text(encoder), shared | text, path)
+        encoders = backend.text_encoder.parts()
+        for role, encoder in zip(TEXT_ROLES, encoders, strict=False):
+            text: dict[str, Any] = {"tokenizer": encoder.loaded_tower().tokenizer, "templates": encoder.templates}
+            text["text_graphs"] = len(encoders)
+            graphs[companion(path, role)] = _finished(trace_text(encoder), shared | text, path)
     return [file for target in reversed(graphs) for file in _save(graphs[target], target)]  # the main file last
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -14,12 +14,13 @@ from openvocab.inference.backend import LARGE_VOCABULARY, Backend, FoldedVocabul
 from openvocab.inference.candidates import Candidates
 from openvocab.inference.info import ModelInfo
 from openvocab.inference.runtimes import Graph
-from openvocab.text.cache import EmbeddingCache, in_batches
+from openvocab.text.cache import EmbeddingCache, in_batches, join_embeddings
 
 if TYPE_CHECKING:
     from openvocab.text.tokenizer import Tokenizer
 
 FORMAT_VERSION = 2  # version 1 lacks the tokenizer's padding and cleaning, whose defaults are what it had
+TEXT_ROLES = ("text", "text2")  # the second is there only for a model with two text encoders
 
 
 def companion(path: Path, role: str) -> Path:
@@ -33,6 +34,17 @@ class _LargeVocabulary(FoldedVocabulary):
     def __init__(self, arrays: FoldedVocabulary, network: Graph) -> None:
         super().__init__(arrays)
         self.network = network
+
+
+class _TextGraph(NamedTuple):
+    """An exported text encoder."""
+
+    graph: Graph
+    tokenizer: "Tokenizer"
+    templates: list[str]
+
+    def encode(self, prompts: list[str]) -> np.ndarray:
+        return self.graph({"tokens": self.tokenizer(prompts, self.templates)})["text"]
 
 
 class GraphBackend(Backend):
@@ -97,18 +109,21 @@ class GraphBackend(Backend):
     def tokenizer(self) -> "Tokenizer | None":
         if self._original:
             return self._original().tokenizer()
-        return self._text_graph[1] if companion(self.path, "text").exists() else None
+        return self._text_graphs[0].tokenizer if companion(self.path, "text").exists() else None
 
     @cached_property
-    def _text_graph(self) -> tuple[Graph, "Tokenizer", list[str]]:
+    def _text_graphs(self) -> list[_TextGraph]:
         from openvocab.text.tokenizer import Tokenizer
 
         graph, metadata = self._companion("text")
-        return graph, msgspec.convert(metadata["tokenizer"], Tokenizer), metadata["templates"]
+        others = map(self._companion, TEXT_ROLES[1 : metadata.get("text_graphs", 1)])
+        return [
+            _TextGraph(each, msgspec.convert(own["tokenizer"], Tokenizer), own["templates"])
+            for each, own in [(graph, metadata), *others]
+        ]
 
     def _run_text_graph(self, prompts: list[str]) -> np.ndarray:
-        graph, tokenize, templates = self._text_graph
-        return in_batches(lambda some: graph({"tokens": tokenize(some, templates)})["text"], prompts, len(templates))
+        return join_embeddings([in_batches(each.encode, prompts, len(each.templates)) for each in self._text_graphs])
 
     @cached_property
     def _large_network(self) -> Graph:

@@ -13,6 +13,7 @@ from openvocab.inference.candidates import Array, Candidates
 from openvocab.inference.info import check_size
 from openvocab.inference.letterbox import Letterbox
 from openvocab.inference.masks import MaskInputs
+from openvocab.inference.synonyms import SYNONYMS, synonym_table
 from openvocab.media.detections import ImageDetections
 from openvocab.text.matching import by_spelling, match_prompts
 from openvocab.text.scripts import in_unknown_script, warn_of_unknown_script
@@ -130,6 +131,8 @@ class Predictor:
                 order = sorted(range(len(vocabulary.prompts)), key=vocabulary.prompts.__getitem__)
                 folded = self.backend.fold(embed(self.backend, [vocabulary.prompts[at] for at in order], learned))
                 labels = vocabulary.labels[order]
+                if SYNONYMS in folded:
+                    folded[SYNONYMS] = self.backend.from_numpy(synonym_table(labels))
             self.snapshot = PromptSnapshot(vocabulary, learned, folded, self.backend.from_numpy(labels))
             self.learned = learned
 

@@ -5,6 +5,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from openvocab.loading.batch import Batch
+
 
 class BoxScorer(Protocol):
     """An `nn.Module` in `MODELS` whose Q boxes do not depend on the prompts. Each method can be traced.
@@ -32,6 +34,9 @@ class BoxScorer(Protocol):
         features: as for `boxes`.
         embeddings: (B or 1, P, D) from its text encoder. They are used as they are, so a learned offset may be added.
         """
+
+    def losses(self, logits: Tensor, boxes: Tensor, batch: Batch) -> dict[str, Tensor]:
+        """Give the scalar losses that it is trained with, by name, from the results of `logits` and `boxes`."""
 
     def set_precision(self, dtype: torch.dtype) -> None:
         """Run the heavy layers of `extract_features` in `dtype`."""

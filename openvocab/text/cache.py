@@ -33,6 +33,11 @@ def in_batches(encode: Callable[[list[str]], np.ndarray], prompts: list[str], te
     return np.concatenate([encode([prompts[row] for row in rows]) for rows in batches])[order.argsort()]
 
 
+def join_embeddings(parts: Sequence[np.ndarray]) -> np.ndarray:
+    """Lay several encoders' (prompts, D) unit embeddings end to end, as embeddings of unit length."""
+    return np.concatenate(parts, 1) / np.float32(len(parts) ** 0.5)
+
+
 def _is_intact(row: object, crc: int) -> bool:
     return isinstance(row, bytes) and crc32(row) == crc
 

@@ -114,6 +114,10 @@ class TextEncoder(nn.Module):
         """Make the tower, with the named weights if `pretrained`, and otherwise with any."""
         raise NotImplementedError
 
+    def parts(self) -> Sequence["TextEncoder"]:
+        """Give the one or two encoders, each with a tower, whose embeddings `join_embeddings` makes this one's of."""
+        return [self]
+
     def own_tower(self) -> None:
         """Make room in the state for weights that differ from the named ones."""
         if self.tower is None:

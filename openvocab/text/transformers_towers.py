@@ -32,14 +32,14 @@ class _ImageTextModel(Protocol):
 
 
 @contextmanager
-def _loading(name: str) -> Iterator[str]:
+def loading(name: str, what: str = "text model") -> Iterator[str]:
     """Give what `from_pretrained` takes, and hide the library's tables of unused weights meanwhile."""
     from transformers.utils import logging
 
     verbosity = logging.get_verbosity()
     logging.set_verbosity_error()
     try:
-        with fetching(f"the text model {name}"), torch.random.fork_rng([]):
+        with fetching(f"the {what} {name}"), torch.random.fork_rng([]):
             yield folder_or_hub_id(name)
     finally:
         logging.set_verbosity(verbosity)
@@ -49,7 +49,7 @@ def load_config(name: str) -> "PretrainedConfig":
     """Read the config of a model on the Hugging Face hub or in a folder."""
     from transformers import AutoConfig
 
-    with _loading(name) as source:
+    with loading(name) as source:
         return AutoConfig.from_pretrained(source, trust_remote_code=False)
 
 
@@ -57,7 +57,7 @@ def load_tokenizer(name: str) -> "PreTrainedTokenizerFast":
     """Load a model's tokenizer in the form of the `tokenizers` library, which an export can carry."""
     from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-    with _loading(name) as source:
+    with loading(name) as source:
         try:
             tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
         except ImportError:  # its class needs SentencePiece
@@ -79,7 +79,7 @@ def _load_text_model(name: str, load_weights: bool) -> "PreTrainedModel":
         raise UserError(f"{name} is half of an image-text model, and may lack its projection. Name the whole model.")
     # Left to the model's config, the attention could name a kernel to download.
     options = {"trust_remote_code": False, "attn_implementation": "eager", "dtype": torch.float32}
-    with _loading(name) as source:
+    with loading(name) as source:
         if not load_weights:
             return _text_part(AutoModel.from_config(config, **options), name).eval()
         model, report = AutoModel.from_pretrained(source, output_loading_info=True, **options)
