@@ -37,7 +37,7 @@ if __name__ == "__main__":
     examples, evaluator = open_dataset(options.data, split="val"), Evaluator(open_dataset(options.data, split="test"))
     with tempfile.TemporaryDirectory() as root:
         write_subset(examples, Path(root, "train.json"))
-        folder = finetune(
+        folder, *_ = finetune(
             options.model, Path(root, "train.json"), examples.image_root, Path(root, "run"), mode="prompts"
         )
         for name, model in (("Learned prompts", folder / "model.safetensors"), ("Plain names", options.model)):

@@ -111,7 +111,7 @@ def test_extend_learns_new_shapes_and_keeps_the_old(quickstart, tmp_path):
 
     found = {"before": scores(quickstart[0])}
     for mode in ("extend", "full"):
-        folder = finetune(str(quickstart[0]), training, work_dir=tmp_path / mode, mode=mode)
+        folder, *_ = finetune(str(quickstart[0]), training, work_dir=tmp_path / mode, mode=mode)
         found[mode] = scores(folder / "model.safetensors")
     print("AP50 of the old classes and the new:", found)
     assert found["extend"][1] >= 0.9

@@ -33,6 +33,8 @@ def add_commands(commands: Commands) -> None:
     parser.add_argument("--mode", choices=["full", "prompts", "extend"], default="full", help=modes)
     parser.add_argument("--check", metavar="DATA", type=Path, help="report how much accuracy is kept on this dataset")
     parser.add_argument("--check-images", metavar="DIR", type=Path, help="the folder of that dataset's images")
+    resumed = "continue the run in --work-dir, or else the latest of this MODEL, DATA and mode"
+    parser.add_argument("--resume", action="store_true", help=resumed)
 
 
 def _config_command(commands: Commands, run: Callable[..., None]) -> ArgumentParser:
@@ -85,5 +87,6 @@ def finetune(**options: Any) -> None:
     """Train a model on your own dataset, and write a report."""
     from openvocab.apis.finetuning import job
 
-    folder = job.finetune(**options)
-    print(f"The model is {folder / 'model.safetensors'}, and the report is {folder / 'report.html'}.")
+    folder, before, after = job.finetune(**options)
+    change = f"AP is {after:.3f}" if before is None else f"AP was {before:.3f} before, and is {after:.3f} after"
+    print(f"{change}. The model is {folder / 'model.safetensors'}, and the report is {folder / 'report.html'}.")

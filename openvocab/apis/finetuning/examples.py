@@ -51,7 +51,8 @@ def learn_from_examples(
     if detector.finetuning.augment_when_frozen:
         augmentation = Augmentation(mosaic=False, scale=0.4, translate=0.1, hsv=(0.01, 0.3, 0.3))
     with tempfile.TemporaryDirectory() as folder, torch.enable_grad():
-        samples = TrainingSamples([_as_dataset(name, examples, Path(folder))], size, augmentation, vocabulary_size=None)
+        dataset, resize = _as_dataset(name, examples, Path(folder)), detector.settings.resize
+        samples = TrainingSamples([dataset], size, augmentation, vocabulary_size=None, resize=resize)
         detector.train().prepare_training(samples.vocabulary.prompts, chosen)
         batches = BatchPlan(len(samples), _BATCH_SIZE, _BATCH_SIZE, 1, 0).batches(0, 0, 0, _STEPS)
         for _, keys in zip(range(_STEPS), batches, strict=False):

@@ -1,12 +1,14 @@
 """`openvocab finetune`: from a dataset as it was exported to a model, its config and a report."""
 
 import logging
-import tempfile
+import shutil
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from mmengine.config import Config
 
+from openvocab.apis.finetuning.best_model import BestModelHook
+from openvocab.apis.finetuning.folders import Request, choose_folder
 from openvocab.apis.finetuning.recipe import finetuning_config, model_settings
 from openvocab.apis.finetuning.report import Outcome, write_report
 from openvocab.apis.opening import open_torch_backend
@@ -15,11 +17,10 @@ from openvocab.data.discovery import find_splits, with_role
 from openvocab.data.results import read_results
 from openvocab.engine import jobs
 from openvocab.engine.launch import find_launcher
-from openvocab.engine.runner import OpenVocabRunner
 from openvocab.errors import UserError
 from openvocab.evaluation.evaluator import Evaluator
 from openvocab.evaluation.metrics import Scores
-from openvocab.files import atomic_path, numbered, read_json
+from openvocab.files import atomic_path, read_json
 from openvocab.hardware import choose_device
 from openvocab.models.building import storable
 from openvocab.models.loading import load_model
@@ -28,6 +29,26 @@ logger = logging.getLogger(__name__)
 
 _TRAINING_SHARE = 0.8
 _FEWEST_TO_SPLIT = 10
+
+
+class Finetuned(NamedTuple):
+    """How a fine-tuning ended.
+
+    folder: the work folder.
+    ap_before, ap_after: on the validation data. A model that started from scratch has no `ap_before`.
+    """
+
+    folder: Path
+    ap_before: float | None
+    ap_after: float
+
+
+class _Trained(NamedTuple):
+    """outcome: the kept model's on the validation data. kept_epoch: after which it was validated."""
+
+    outcome: Outcome
+    kept_epoch: int
+    epochs: int
 
 
 def finetune(
@@ -41,16 +62,20 @@ def finetune(
     check: Path | None = None,
     check_images: Path | None = None,
     device: str | None = None,
-) -> Path:
-    """Train, score and write the report. Gives the work folder.
+    resume: bool = False,
+) -> Finetuned:
+    """Train, keep the model that validates best, and write the report.
 
     model: any MODEL but an export, or a config to start from scratch.
     data, images: the dataset, and the folder of its images if that is not in a usual place.
+    work_dir: by default a new folder in work_dirs/.
     epochs: by default it follows from the dataset's size.
     size: the input's long side; the model's own by default.
     mode: "full" trains the detector. "prompts" and "extend" change nothing for other prompts.
     check, check_images: a second dataset, on which the model is scored before and after.
     device: by default a GPU if there is one.
+    resume: continues the run in `work_dir`, or else the latest of this model, data and mode. Arguments that are left
+        out are that run's.
     """
     device = str(choose_device(device))
     scratch = jobs.read_config(model) if model.endswith(".py") else None
@@ -62,43 +87,84 @@ def finetune(
         raise UserError("--check-images is the folder of the dataset of --check. Give both, or neither.")
     if find_launcher() != "none":
         raise UserError("`finetune` is one process. For several GPUs, give the config that it writes to `train`.")
-    folder = _new_folder(work_dir, data, mode)
-    splits, note = choose_splits(data, images)
+    request = Request(
+        model=str(Path(model).resolve()) if Path(model).is_file() else model,
+        data=str(data.resolve()),
+        mode=mode,
+        images=_resolved(images),
+        size=size,
+        epochs=epochs,
+        check=_resolved(check),
+        check_images=_resolved(check_images),
+    )
+    folder, earlier = choose_folder(work_dir, request, resume)
+    if earlier:
+        request = request.continuing(earlier, folder)
+    splits, note = choose_splits(data, Path(request.images) if request.images else None)
     logger.info(note)
-    training = open_dataset(**splits["train"])
     evaluators = [Evaluator(open_dataset(**splits["val"]))]
-    if check:
-        evaluators.append(Evaluator(open_dataset(check.absolute(), check_images and check_images.absolute())))
+    if request.check:
+        evaluators.append(Evaluator(open_dataset(request.check, request.check_images)))
 
-    start = scratch.model.to_dict() if scratch else load_model(model).config
-    settings = model_settings(storable(start) | ({"input_size": size} if size else {}), training, mode)
+    is_unchanged = earlier is not None and earlier.epochs == request.epochs and (folder / "config.py").exists()
+    config = None if is_unchanged else _build_config(request, splits, scratch)
+    before = None if scratch else _outcomes(model, evaluators, request.size, device)
+    if config is not None:
+        _write_config(config, folder / "config.py")
+    request.write(folder)
+
+    trained = _train(folder, evaluators[0], device, resume=earlier is not None)
+    after = [trained.outcome]
+    if request.check:
+        after += _outcomes(folder / "model.safetensors", evaluators[1:], request.size, device)
+    facts = {"Model": model, "Data": f"{data}. {note}", "Mode": mode, "Epochs": trained.epochs}
+    facts["Kept"] = f"The model of epoch {trained.kept_epoch}, which validated best"
+    write_report(folder / "report.html", facts, folder, evaluators, before, after)
+    return Finetuned(folder, before[0].scores.metrics["AP"] if before else None, after[0].scores.metrics["AP"])
+
+
+def _resolved(path: Path | None) -> str | None:
+    return str(path.resolve()) if path else None
+
+
+def _build_config(request: Request, splits: dict[str, dict[str, Any]], scratch: Config | None) -> Config:
+    training = open_dataset(**splits["train"])
+    start = storable(scratch.model.to_dict() if scratch else load_model(request.model).config)
+    if request.size:
+        start["input_size"] = request.size
+    settings = model_settings(start, training, request.mode)
     if not scratch:
-        settings["load_from"] = str(Path(model).absolute()) if Path(model).is_file() else model
-    elif scratch.get("custom_imports"):
-        settings["custom_imports"] = scratch.custom_imports
-    config = finetuning_config(settings, splits, len(training), mode, epochs, scratch)
-    before = None if scratch else _outcomes(model, evaluators, size, device)
-
-    with atomic_path(folder / "config.py") as partial:
-        partial.write_text("".join(f"{key} = {value!r}\n" for key, value in config.to_dict().items()), encoding="utf-8")
-    runner, validated = _train(folder, evaluators[0], device)
-    after = [validated]
-    if check:
-        after += _outcomes(folder / "model.safetensors", evaluators[1:], size, device)
-    facts = {"Model": model, "Data": f"{data}. {note}", "Mode": mode, "Epochs": runner.max_epochs}
-    write_report(folder / "report.html", facts, Path(runner.log_dir), evaluators, before, after)
-    return folder
+        settings["load_from"] = request.model
+    return finetuning_config(settings, splits, len(training), request.mode, request.epochs, scratch)
 
 
-def _train(folder: Path, validation: Evaluator, device: str) -> tuple[OpenVocabRunner, Outcome]:
-    """Run the folder's config. The last validation is of the final weights, so its outcome is the model's."""
+def _write_config(config: Config, path: Path) -> None:
+    # MMEngine would fill in a class name's "{{...}}". Only a string's repr can have two opening braces in a row.
+    lines = [f"{key} = {value!r}\n".replace("{{", r"{\x7b") for key, value in config.to_dict().items()]
+    lines.append('work_dir = """{{ fileDirname }}"""  # the folder that this file is in\n')
+    with atomic_path(path) as partial:
+        partial.write_text("".join(lines), encoding="utf-8")
+
+
+def _train(folder: Path, validation: Evaluator, device: str, resume: bool) -> _Trained:
+    """Run the folder's config. If the last validation is the best, its detections need not be made again."""
     config = Config.fromfile(folder / "config.py", use_environment_variables=False)
-    with tempfile.TemporaryDirectory() as scratch:
-        config.val_evaluator.results_file = str(Path(scratch, "results.json"))
+    config.resume = resume
+    # Not in a temporary folder, whose name would be a changed setting to a resumed run.
+    scratch = folder.resolve() / ".last_validation"
+    results_file = config.val_evaluator.results_file = str(scratch / "results.json")
+    try:
         runner = jobs.train(config, folder, device)
-        results = read_results(config.val_evaluator.results_file, validation.dataset.table, masks=False)
+        best = next((hook.best for hook in runner.hooks if isinstance(hook, BestModelHook)), None)
+        kept_epoch = best["epoch"] if best else runner.epoch
+        if kept_epoch == runner.epoch:
+            results = read_results(results_file, validation.dataset.table, masks=False)
+        else:
+            results = validation.detect_all(open_torch_backend(folder / "model.safetensors", device))
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
     scores = Scores(read_json(folder / "metrics.json"), read_json(folder / "metrics_by_class.json"))
-    return runner, Outcome(results, scores)
+    return _Trained(Outcome(results, scores), kept_epoch, runner.max_epochs)
 
 
 def _outcomes(model: str | Path, evaluators: list[Evaluator], size: int | None, device: str) -> list[Outcome]:
@@ -109,18 +175,8 @@ def _outcomes(model: str | Path, evaluators: list[Evaluator], size: int | None, 
     return outcomes
 
 
-def _new_folder(work_dir: Path | None, data: Path, mode: str) -> Path:
-    defaults = (Path("work_dirs", name) for name in numbered(f"{data.resolve().stem}-{mode}"))
-    folder = work_dir or next(path for path in defaults if not path.exists())
-    if data.is_dir() and folder.resolve().is_relative_to(data.resolve()):
-        raise UserError(f"{folder} is inside the dataset, which is never written to. Choose another --work-dir.")
-    if any(any(folder.glob(pattern)) for pattern in ("*.safetensors", "*.pth", "metrics.json", "report.html")):
-        raise UserError(f"{folder} holds the results of an earlier run. Choose another --work-dir.")
-    return folder
-
-
 def choose_splits(data: Path, images: Path | None) -> tuple[dict[str, dict[str, Any]], str]:
-    """The arguments of the "train" and the "val" dataset, and a sentence about them. A test split is left alone."""
+    """Give the arguments of the "train" and the "val" dataset, and a sentence about them. A test split is left alone."""
     splits = find_splits(data)
     train, val, test = (with_role(splits, role) for role in ("train", "val", "test"))
     candidates = train or [split for split in splits if split not in val + test] or val or test

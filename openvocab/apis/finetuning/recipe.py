@@ -7,6 +7,7 @@ from typing import Any
 from mmengine.config import Config
 from mmengine.registry import MODELS
 
+from openvocab.apis.finetuning.best_model import BestModelHook
 from openvocab.data.dataset import RegionTextDataset
 from openvocab.engine.jobs import read_config
 from openvocab.errors import UserError
@@ -34,7 +35,7 @@ def with_learned(model: dict[str, Any], prompts: list[str]) -> dict[str, Any]:
 
 
 def model_settings(model: dict[str, Any], dataset: RegionTextDataset, mode: str) -> dict[str, Any]:
-    """The model, and what of it is new and is trained. All three modes learn the classes' embeddings."""
+    """Give the model's config, and what of it is new and is trained. Every mode learns the classes' embeddings."""
     table = dataset.table
     model = with_learned(model, [each[0] for each in table.classes["prompts"].to_pylist()])
     model["text_encoder"] = model["text_encoder"] | ({"frozen": True} if "frozen" in model["text_encoder"] else {})
@@ -51,6 +52,12 @@ def model_settings(model: dict[str, Any], dataset: RegionTextDataset, mode: str)
     mask_layers = with_masks.prefixes(with_masks.mask_layers())
     model["masks"] = bool(mask_layers) and table.regions["mask"].null_count < table.regions.num_rows
     return {"model": model, "load_fresh": mask_layers, "load_dropped": mask_layers}
+
+
+def _imports(config: Config | None) -> list[str]:
+    """Give the modules that a config's `custom_imports` names."""
+    imports = (config.get("custom_imports") or {}).get("imports", []) if config else []
+    return [imports] if isinstance(imports, str) else list(imports)
 
 
 def finetuning_config(
@@ -85,6 +92,7 @@ def finetuning_config(
         settings
         | {
             "default_scope": kind.scope,
+            "custom_imports": {"imports": [*_imports(scratch), BestModelHook.__module__]},
             "train_dataloader": {
                 "dataset": data["train"],
                 "batch_size": batch_size,
@@ -105,7 +113,8 @@ def finetuning_config(
             "param_scheduler": [{"type": "WarmupLinearLR", "warmup": 0.05, "by_epoch": False}],
             # By the last step, the average is over about the last 50 steps.
             "custom_hooks": [
-                {"type": "EMAHook", "ema_type": "FusedExpMomentumEMA", "gamma": steps / 4, "priority": 49}
+                {"type": "EMAHook", "ema_type": "FusedExpMomentumEMA", "gamma": steps / 4, "priority": 49},
+                {"type": BestModelHook.__name__},
             ],
             "default_hooks": {"logger": {"interval": min(50, steps_per_epoch)}, "checkpoint": {"interval": interval}},
         }

@@ -3,6 +3,7 @@
 import base64
 import io
 import json
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -33,7 +34,7 @@ class Outcome(NamedTuple):
 def write_report(
     path: Path,
     facts: dict[str, Any],
-    log_dir: Path,
+    work_dir: Path,
     evaluators: Sequence[Evaluator],
     before: Sequence[Outcome] | None,
     after: Sequence[Outcome],
@@ -41,7 +42,7 @@ def write_report(
     """Write the scores, the learning curves and the worst mistakes as one HTML file.
 
     facts: the rows of the table at the top.
-    log_dir: where MMEngine logged the run.
+    work_dir: has a log folder for each time that the run was started or resumed.
     evaluators: of the validation data, and then of the second dataset if there is one.
     before, after: the outcome for each of those. A model that started from scratch has no `before`.
     """
@@ -54,7 +55,6 @@ def write_report(
     alarms = alarms[np.argsort(-results.scores[alarms])][:_CROPS]
     owners = table.regions["image"].to_numpy()
 
-    records = [json.loads(line) for line in read_text(log_dir / "vis_data/scalars.json").splitlines()]
     template = jinja2.Template(read_text(Path(__file__).with_suffix(".html")), autoescape=True)
     page = template.render(
         facts=facts,
@@ -62,7 +62,7 @@ def write_report(
         before=[outcome.scores for outcome in before or ()],
         after=[outcome.scores for outcome in after],
         best=best,
-        curves=_curves(records),
+        curves=_curves(logged_curves(work_dir)),
         misses=[_crop(dataset, owners[at], table.boxes[at], table.labels[at], matches.found_at[at]) for at in missed],
         alarms=[
             _crop(dataset, results.rows[at], results.boxes[at], results.labels[at], results.scores[at]) for at in alarms
@@ -72,13 +72,33 @@ def write_report(
         partial.write_text(page, encoding="utf-8")
 
 
-def _curves(records: list[dict[str, float]]) -> str:
+def logged_curves(work_dir: Path) -> dict[str, dict[int, float]]:
+    """Give each logged scalar's value by step, or by epoch for a metric, over all of a run's logs.
+
+    Where a run went back to a checkpoint, what it had logged after that is dropped.
+    """
+    curves: dict[str, dict[int, float]] = defaultdict(dict)
+    for path in sorted(work_dir.glob("*/vis_data/scalars.json")):
+        for line in read_text(path).splitlines():
+            try:
+                record = json.loads(line)
+            except json.JSONDecodeError:  # the run was killed while it wrote this
+                continue
+            step = record.pop("step")
+            for name, value in record.items():
+                curve = curves[name]
+                while curve and next(reversed(curve)) >= step:
+                    curve.popitem()
+                curve[step] = value
+    return curves
+
+
+def _curves(curves: dict[str, dict[int, float]]) -> str:
     figure = Figure((10, 3), layout="constrained")
     for axes, (unit, start) in zip(figure.subplots(1, 2), (("step", "loss_"), ("epoch", "AP")), strict=True):
-        logged = dict.fromkeys(name for record in records for name in record if name.startswith(start))
-        for name in (name for name in logged if name not in ("APs", "APm", "APl")):
-            own = [record for record in records if name in record]
-            axes.plot([record["step"] for record in own], [record[name] for record in own], ".-", label=name)
+        for name, curve in curves.items():
+            if name.startswith(start) and name not in ("APs", "APm", "APl"):
+                axes.plot(list(curve), list(curve.values()), ".-", label=name)
         axes.set(xlabel=unit, ylim=(0, None))
         axes.legend()
     figure.savefig(file := io.BytesIO(), format="png")
@@ -86,7 +106,7 @@ def _curves(records: list[dict[str, float]]) -> str:
 
 
 def _crop(dataset: RegionTextDataset, row: int, box: np.ndarray, label: int, score: float) -> dict[str, Any]:
-    """An xywh box and its surroundings."""
+    """Crop an xywh box with its surroundings."""
     zoom = _CROP_SIZE / max(2 * box[2:].max(), 48)
     shift = _CROP_SIZE / 2 - (box[:2] + box[2:] / 2) * zoom
     matrix = np.column_stack([np.eye(2) * zoom, shift])

@@ -1,3 +1,7 @@
+import json
+import signal
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -5,10 +9,12 @@ import torch
 from openvocab import Detector
 from openvocab.apis.finetuning import job
 from openvocab.apis.finetuning.job import choose_splits
+from openvocab.apis.finetuning.report import logged_curves
 from openvocab.apis.opening import open_torch_backend
 from openvocab.data.dataset import open_dataset
 from openvocab.data.results import Results
 from openvocab.data.table import AnnotationTable, Faults
+from openvocab.engine.train_loop import TrainLoop
 from openvocab.errors import UserError
 from openvocab.evaluation.evaluator import Evaluator
 from openvocab.evaluation.mistakes import best_threshold, match
@@ -81,6 +87,58 @@ def test_the_report_has_the_final_models_outcome_from_a_single_pass(tmp_path, sh
     assert len(results.scores)
     np.testing.assert_allclose(np.sort(after.results.scores), np.sort(results.scores), atol=1e-5)
     assert after.scores.metrics == pytest.approx(evaluator.score([results]).metrics, abs=1e-4)
+
+
+def script_validation(monkeypatch, aps):
+    """Replace the AP of each scoring in turn."""
+    score, remaining = Evaluator.score, iter(aps)
+
+    def scripted(*args):
+        scores = score(*args)
+        scores.metrics["AP"] = next(remaining)
+        return scores
+
+    monkeypatch.setattr(Evaluator, "score", scripted)
+
+
+@pytest.mark.parametrize("options", [[], ["--work-dir", "it's here"]])
+def test_a_resumed_run_keeps_the_best_model_and_reports_all_epochs(
+    tmp_path, data, model_file, cli, refused, monkeypatch, options
+):
+    monkeypatch.chdir(tmp_path)
+    folder = Path(options[1] if options else "work_dirs/set-prompts")
+    command, run_step = ["finetune", model_file, data, "--mode", "prompts", *options], TrainLoop._run_step
+
+    def stop_in_third_epoch(loop, *args, **kwargs):
+        if loop.epoch == 2:
+            raise SystemExit(128 + signal.SIGKILL)
+        run_step(loop, *args, **kwargs)
+
+    script_validation(monkeypatch, [0.1, 0.2, 0.6, 0.1, 0.5, 0.3, 0.3])
+    with monkeypatch.context() as patch:
+        patch.setattr(TrainLoop, "_run_step", stop_in_third_epoch)
+        with pytest.raises(SystemExit):
+            cli(*command, "--epochs", 4, "--size", 64)
+    assert "--size from 64 to 96" in refused(*command, "--resume", "--size", 96)
+    status, output, errors = cli(*command, "--resume")
+    assert status == 0, errors
+    assert "Changed" not in output + errors
+    assert output.splitlines()[-1].startswith("AP was 0.100 before, and is 0.600 after")
+    assert logged_curves(folder)["AP"] == {1: 0.2, 2: 0.6, 3: 0.5, 4: 0.3}
+    assert "epoch 2," in (folder / "report.html").read_text()
+
+    def assert_second_epoch_is_kept():
+        kept, second, last = (load_model(folder / name) for name in ("model.safetensors", "epoch_2.pth", "epoch_4.pth"))
+        torch.testing.assert_close(kept.state, second.state, rtol=0, atol=0, check_stride=False)
+        assert not torch.equal(kept.state["learned.weight"], last.state["learned.weight"])
+        assert json.loads((folder / "metrics.json").read_text())["AP"] == 0.6
+
+    assert_second_epoch_is_kept()
+    folder = folder.rename("moved")
+    (folder / "model.safetensors").unlink()
+    assert cli("train", folder / "config.py", "--resume")[0] == 0
+    assert_second_epoch_is_kept()
+    assert not Path("work_dirs/config").exists()
 
 
 def test_a_config_starts_from_scratch(tmp_path, data, shapes, cli, refused):
