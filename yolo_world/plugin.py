@@ -63,7 +63,7 @@ def _named(name: str, file: str) -> NamedModel:
     size = 1280 if name.endswith("1280") else 640
     masks = ", with masks" if name.startswith("seg") else ""
     description = f"{size} pixels{masks}; the authors' weights from {repository}"
-    return NamedModel(description, partial(_download, repository, file, size), is_default=name == "v2-s")
+    return NamedModel(description, partial(_download, repository, file, size))
 
 
 PLUGIN = Plugin(
