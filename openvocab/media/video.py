@@ -6,6 +6,7 @@ from fractions import Fraction
 from pathlib import Path
 
 import av
+import av.filter
 import cv2
 import numpy as np
 from av.container import InputContainer, OutputContainer
@@ -72,12 +73,11 @@ class VideoReader:
             rate = float(stream.average_rate or stream.guessed_rate or USUAL_RATE)
             self.length = stream.frames or round((container.duration or 0) / av.time_base * rate)
             clock = _Clock(float(stream.time_base or 0), 1 / rate, container.format.name)
-            reformatter, matrix = VideoReformatter(), None
+            converter, matrix = _BgrConverter(), None
             for frame in self._decode(container, stream):
                 if count == 0:
                     matrix = _display_matrix(frame)
-                image = reformatter.reformat(frame, format="bgr24", threads=1).to_ndarray()
-                yield Frame(_upright(image, matrix), *clock.place(frame))
+                yield Frame(_upright(converter(frame), matrix), *clock.place(frame))
                 count += 1
         if not count:
             raise UnreadableImage(f"{self.path} is no readable video: none of its frames decodes.")
@@ -125,6 +125,24 @@ class VideoReader:
             missing = (container.duration or 0) / av.time_base - end
             if missing > max(_SECONDS_OF_SLACK, 2 * end / max(count, 1)):
                 self._seconds_missing = missing
+
+
+class _BgrConverter:
+    """Converts frames to BGR arrays. A filter reuses freed buffers, which `VideoFrame.reformat` would allocate anew."""
+
+    def __init__(self) -> None:
+        self._graph = av.filter.Graph()
+        self._layout: tuple[int, int, str] | None = None
+
+    def __call__(self, frame: av.VideoFrame) -> np.ndarray:
+        if (layout := (frame.width, frame.height, frame.format.name)) != self._layout:
+            graph = av.filter.Graph()
+            graph.threads = 1
+            source = graph.add_buffer(None, frame.width, frame.height, frame.format, time_base=Fraction(1))
+            graph.link_nodes(source, graph.add("format", "bgr24"), graph.add("buffersink")).configure()
+            self._graph, self._layout = graph, layout
+        self._graph.vpush(frame)
+        return self._graph.vpull().to_ndarray()
 
 
 class _Clock:

@@ -61,6 +61,23 @@ def test_any_container_is_read_and_is_not_called_damaged(tmp_path, name, codec, 
     assert np.abs(read[5].astype(int) - pattern(shift=5)).mean() < 5
 
 
+@pytest.mark.parametrize(("colorspace", "color_range"), [(1, 1), (1, 2), (5, 2)])  # BT.709 or 601; limited or full
+def test_colours_follow_the_streams_tags(tmp_path, colorspace, color_range):
+    with av.open(tmp_path / "a.mkv", "w") as container:
+        stream = container.add_stream("ffv1", 10, width=96, height=64, pix_fmt="yuv444p")
+        stream.codec_context.colorspace, stream.codec_context.color_range = colorspace, color_range
+        frame = av.VideoFrame.from_ndarray(pattern(), "bgr24")
+        frame = frame.reformat(format="yuv444p", dst_colorspace=colorspace, dst_color_range=color_range)
+        container.mux(stream.encode(frame) + stream.encode())
+    assert np.abs(frames(tmp_path / "a.mkv")[0].astype(int) - pattern()).max() <= 3
+
+
+def test_the_size_may_change_midway(tmp_path):
+    parts = [write(tmp_path / "part.h264", size=size).read_bytes() for size in ((96, 64), (128, 48))]
+    (tmp_path / "a.h264").write_bytes(b"".join(parts))
+    assert [frame.shape[:2] for frame in frames(tmp_path / "a.h264")] == 6 * [(64, 96)] + 6 * [(48, 128)]
+
+
 @pytest.mark.parametrize(("degrees", "mirrored"), [(90, False), (180, False), (-90, False), (0, True), (90, True)])
 def test_frames_are_upright(tmp_path, degrees, mirrored):
     expected = np.rot90(pattern(), degrees // 90)
