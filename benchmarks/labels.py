@@ -16,10 +16,11 @@ from torchvision.ops import batched_nms
 from benchmarks.timing import describe_machine, median_times, report
 from openvocab.apis.labelling.captions import read_captioned
 from openvocab.apis.labelling.labeller import Example, Labeller
-from openvocab.apis.labelling.teachers import OwlVitTeacher
+from openvocab.apis.labelling.teachers import Teacher
 from openvocab.data.dataset import open_dataset
 from openvocab.hardware import choose_device
 from openvocab.media.images import decode_image
+from openvocab.plugins import default_teacher
 
 PEOPLE = dict.fromkeys("man men woman women boy boys girl girls child children people".split(), "person")
 
@@ -51,7 +52,7 @@ class Judge:
         print(f"{name}: precision {precision:.3f}, recall {recall:.3f}, {kept / len(images):.2f} boxes an image")
 
 
-class RememberingTeacher(OwlVitTeacher):
+class RememberingTeacher(Teacher):
     def detect(self, images, phrases):
         self.last = list(zip(phrases, super().detect(images, phrases), strict=True))
         return [found for _, found in self.last]
@@ -112,7 +113,7 @@ if __name__ == "__main__":
     options, device = parser.parse_args(), choose_device()
     describe_machine()
     items = list(islice(read_captioned(options.captions, options.images), 450))
-    judge, teacher = Judge(open_dataset(options.boxes).table), RememberingTeacher(device)
+    judge, teacher = Judge(open_dataset(options.boxes).table), RememberingTeacher(default_teacher(), device)
     if options.part == "calibrate":
         grid = [(region, image) for region in (0.15, 0.17, 0.19, 0.21, 0.23) for image in (0, 0.22, 0.24, 0.26)]
         quality(Labeller(teacher, device, 0, 0), items[:150], judge, grid)

@@ -4,15 +4,18 @@ import importlib.util
 import logging
 import shutil
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
+
+from filelock import FileLock
 
 from openvocab.errors import UserError
 from openvocab.files import PathLike, atomic_path, cache_path, digest, file_stamp
 from openvocab.inference.graph_backend import GraphBackend
 from openvocab.inference.runtimes import METADATA_KEY, Graph, UnusableDevice
-from openvocab.plugins import named_model, plugin_packages
+from openvocab.plugins import named_model, named_models, plugin_packages
 
 if TYPE_CHECKING:
     from openvocab.models.torch_backend import TorchBackend
@@ -34,25 +37,31 @@ def open_converted(
     precision: str,
     device: str | None,
     convert: bool,
+    size: int | None = None,
 ) -> GraphBackend:
     """Open a model's cached graph, or raise `NotConverted`.
 
     original: gives the model in fp32 on the CPU. It is called only to convert it, or to embed new prompts.
     runtime, precision, device: as for `GraphBackend`.
     convert: whether to make the graph if it is missing, outdated or damaged.
+    size: the input size that will be used; the model's own by default. Some models need a graph for each.
     """
-    source = (str(model),) if named_model(model) else file_stamp(Path(model))
-    path = cache_path("graphs", digest(source[0]), digest(source, _code_stamp()), "model.onnx")
+    name, stamps = _source(model)
+    usual = cache_path("graphs", digest(name), digest(stamps, _code_stamp()), "model.onnx")
+    resized = usual.with_stem(f"model-{size}")
 
     def open_graph() -> GraphBackend:
-        return GraphBackend(
-            path,
+        backend = GraphBackend(
+            resized if resized.exists() else usual,
             runtime,
             precision,
             device,
             original,
-            write_large=lambda large, metadata: _convert_large(original(), large, metadata),
+            write_large=lambda large, metadata: _convert_large(original(), large, metadata, size),
         )
+        if backend.info.fixed_size and size not in (None, backend.info.settings.input_size):
+            raise NotConverted(f"{model} has not been converted for {size} pixels.")
+        return backend
 
     try:
         return open_graph()
@@ -61,34 +70,62 @@ def open_converted(
     except UserError as error:
         if not convert:
             raise NotConverted(f"{model} has not been converted.") from error
-    with BUILDING:
-        _convert(model, original(), path)
+    with BUILDING, _one_process_at_a_time(usual.parents[1].with_suffix(".lock")):
+        with suppress(UserError):  # another may have converted it meanwhile
+            return open_graph()
+        backend = original()
+        if backend.network.takes_any_shape or size in (None, backend.info.settings.input_size):
+            _convert(model, backend, usual, None)
+        else:
+            _convert(model, backend, resized, size)
         return open_graph()
 
 
-def _convert(model: PathLike, backend: "TorchBackend", path: Path) -> None:
-    if not backend.network.takes_any_shape:
+def _source(model: PathLike) -> tuple[str, list[tuple[str, int, int, int]]]:
+    """Give a name for a model, and the stamps of its files if they are the user's."""
+    path = Path(model)
+    if not path.is_file() and (str(model) in named_models() or not path.exists()):
+        named_model(model)  # refuses a wrong name
+        return str(model), []
+    files = [path] if path.is_file() else sorted(each for each in path.iterdir() if each.is_file())
+    return str(path.resolve()), [file_stamp(each) for each in files]
+
+
+@contextmanager
+def _one_process_at_a_time(lock: Path) -> Iterator[None]:
+    """Keep processes that start together from mixing their graphs. A cache that can't be written needs no lock."""
+    with ExitStack() as stack:
+        with suppress(OSError):
+            stack.enter_context(FileLock(lock))
+        yield
+
+
+def _convert(model: PathLike, backend: "TorchBackend", path: Path, size: int | None) -> None:
+    if not (backend.network.takes_any_shape or backend.info.settings.is_always_square):
         raise NotConverted(f"To run {model} outside PyTorch, export it first: its graph takes only one image size.")
     from openvocab.export.writing import export
 
     try:
         for outdated in set(path.parents[1].glob("*")) - {path.parent}:
             shutil.rmtree(outdated, ignore_errors=True)
-        export(backend, path, standalone=False)
+        export(backend, path, size=size, standalone=False)
     except OSError as error:
         logger.warning("The converted model can't be cached: %s", error)
         raise NotConverted(f"{model} runs only in PyTorch until OPENVOCAB_CACHE names a writable folder.") from error
 
 
-def _convert_large(backend: "TorchBackend", path: Path, metadata: str) -> None:
+def _convert_large(backend: "TorchBackend", path: Path, metadata: str, size: int | None) -> None:
     """Add the graph for large vocabularies, which few users need, beside the one that has this metadata."""
     import onnx
 
     from openvocab.export.tracing import trace_large_detector
 
     info, width = backend.info, backend.text_encoder.dim + backend.info.learned_width
+    network, size = backend.network, size or info.settings.input_size
     with BUILDING:
-        graph = trace_large_detector(backend.network, width, info.settings.input_size, info.masks, any_shape=True)
+        graph = trace_large_detector(
+            network, width, size, info.masks, network.takes_any_shape, from_features=network.has_feature_split
+        )
     if graph is None:
         return
     onnx.helper.set_model_props(graph, {METADATA_KEY: metadata})

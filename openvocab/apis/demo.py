@@ -13,6 +13,7 @@ from openvocab.apis.detector import Detector
 from openvocab.apis.opening import export_file, open_torch_backend
 from openvocab.errors import UserError
 from openvocab.extras import import_quietly
+from openvocab.inference.predictor import ImageFeatures
 from openvocab.media.drawing import draw
 from openvocab.media.images import as_bgr
 from openvocab.text.typed import typed_vocabulary, without_repeats
@@ -31,6 +32,14 @@ class Demo:
     def __init__(self, model: str, folder: Path) -> None:
         self.model, self.folder, self.predictor = model, folder, Detector(model).predictor
         self.default = self.predictor.vocabulary
+        self._last: ImageFeatures | None = None
+
+    def _features(self, image: np.ndarray) -> ImageFeatures:
+        """Give an image's features, which are kept while only the prompts or the threshold change."""
+        prepared, last = self.predictor.prepare(image), self._last
+        if last is None or not np.array_equal(last.image.pixels, prepared.pixels):
+            last = self._last = next(self.predictor.extract_features([prepared]))
+        return last._replace(image=prepared)
 
     def _vocabulary(self, text: str) -> Vocabulary:
         return typed_vocabulary(text) if text.replace(",", "").strip() else self.default
@@ -47,7 +56,7 @@ class Demo:
         image, predictor = as_bgr(photo), self.predictor
         predictor.score_thr = score_thr
         predictor.set_vocabulary(self._vocabulary(prompts))
-        (found,), names = predictor.detect([predictor.prepare(image)]), predictor.vocabulary.names
+        found, names = predictor.detect_in_features(self._features(image)), predictor.vocabulary.names
         columns = zip(found.labels, found.scores.tolist(), found.boxes.round().tolist(), strict=True)
         return draw(image, found, names)[..., ::-1], [[names[at], round(score, 3), *box] for at, score, box in columns]
 

@@ -86,6 +86,7 @@ class Detector:
             "engine": engine,
             "convert": convert,
             "cuda_graphs": cuda_graphs,
+            "size": size,
         }
         backend = open_backend(self.model, **self._backend_options)
         self.predictor = Predictor(backend, score_thr, max_detections, size, square)

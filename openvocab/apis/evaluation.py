@@ -40,7 +40,9 @@ def evaluate(
     dataset = open_dataset(data.absolute(), images and images.absolute(), split)
     check_outputs((out, METRICS), *results_outputs(results), inputs=[model, data, dataset.table.source])
     evaluator = Evaluator(dataset, protocol, results)
-    backend = open_backend(model, device, precision, engine, convert=len(dataset) >= _IMAGES_WORTH_CONVERTING)
+    backend = open_backend(
+        model, device, precision, engine, convert=len(dataset) >= _IMAGES_WORTH_CONVERTING, size=size
+    )
     scores = evaluator.score([evaluator.detect_all(backend, size)])
     if out:
         write_json(out, scores.metrics)

@@ -55,6 +55,7 @@ def open_backend(
     engine: str = "auto",
     convert: bool = True,
     cuda_graphs: bool = False,
+    size: int | None = None,
 ) -> Backend:
     """Open any MODEL for inference.
 
@@ -63,6 +64,7 @@ def open_backend(
     engine: the backend's name. "auto" is PyTorch on a GPU, and on a CPU the fastest that is installed.
     convert: whether "auto" may spend some seconds on converting a model that is not yet in the cache.
     cuda_graphs: see `TorchBackend`.
+    size: the input size that will be used, if it is not the model's own.
     """
     if precision not in ("auto", "fp32", "fp16", "bf16") or engine not in ("auto", "torch", *_RUNTIMES):
         raise UserError(f"There is no precision {precision!r} or no engine {engine!r}. See `openvocab predict --help`.")
@@ -80,7 +82,7 @@ def open_backend(
         return open_torch_backend(model, device, precision)
     original = cache(lambda: open_torch_backend(model, "cpu"))
     try:
-        return open_converted(model, original, _RUNTIMES[chosen], precision, device, convert or engine != "auto")
+        return open_converted(model, original, _RUNTIMES[chosen], precision, device, convert or engine != "auto", size)
     except NotConverted:
         if engine != "auto":
             raise

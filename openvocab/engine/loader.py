@@ -78,7 +78,9 @@ class TrainingLoader:
         share = total // world_size
         batch_size = max(size for size in range(1, batch_size + 1) if share % size == 0)
         size, settings = model.settings.input_size, Augmentation(**augmentation or {})
-        self.dataset = TrainingSamples(build_datasets(dataset), size, settings, model.trains_masks, **samples)
+        self.dataset = TrainingSamples(
+            build_datasets(dataset), size, settings, model.trains_masks, resize=model.settings.resize, **samples
+        )
         window = settings.window or batch_size
         self.plan = BatchPlan(len(self.dataset), total, batch_size, world_size, num_workers, window, cached_images)
         if settings.mosaic and settings.window:

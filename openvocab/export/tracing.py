@@ -87,6 +87,34 @@ def trace_text(encoder: TextEncoder) -> onnx.ModelProto:
     return _trace(encoder.encode_tokens, tower, {"tokens": tokens}, ["text"], axes)
 
 
+def _example_pixels(size: int, any_shape: bool) -> tuple[dict[str, Tensor], _Axes]:
+    axes = {0: "batch", 1: "height", 2: "width"} if any_shape else {0: "batch"}
+    return {"pixels": torch.zeros(1, size, size, 3, dtype=torch.uint8)}, {"pixels": axes}
+
+
+@torch.no_grad()
+def _example_features(network: FoldedDetector, size: int, any_shape: bool) -> tuple[dict[str, Tensor], _Axes]:
+    features = network.extract_features(*_example_pixels(size, any_shape)[0].values())
+    axes = {
+        name: {0: "batch"} | {axis: f"{name}_{axis}" for axis in range(1, value.ndim) if any_shape}
+        for name, value in features.items()
+    }
+    return features, axes
+
+
+def trace_features(network: FoldedDetector, size: int, any_shape: bool) -> onnx.ModelProto:
+    """Trace the graph from pixels to the result of `extract_features`. The arguments are as for `trace_detector`."""
+    (pixels, axes), (features, feature_axes) = (
+        _example_pixels(size, any_shape),
+        _example_features(network, size, any_shape),
+    )
+
+    def extract(pixels: Tensor) -> list[Tensor]:
+        return list(network.extract_features(pixels).values())
+
+    return _trace(extract, network, pixels, list(features), axes | feature_axes)
+
+
 @torch.no_grad()
 def trace_detector(
     network: FoldedDetector,
@@ -97,6 +125,7 @@ def trace_detector(
     any_shape: bool = False,
     nms: Callable[[Candidates], Candidates] | None = None,
     classes: Tensor | None = None,
+    from_features: bool = False,
 ) -> onnx.ModelProto:
     """Trace the graph from pixels and a score threshold to candidates.
 
@@ -107,12 +136,13 @@ def trace_detector(
     any_shape: whether the input's height and width may vary.
     nms: applied to the candidates, inside the graph.
     classes: (P,) each prompt's class, if the vocabulary is baked in.
+    from_features: whether the outputs of `trace_features` take the place of the pixels.
     """
     vocabulary = network.fold(embeddings)
     if classes is not None and SYNONYMS in vocabulary:
         vocabulary[SYNONYMS] = torch.from_numpy(synonym_table(classes.numpy()))
-    inputs = {"pixels": torch.zeros(1, size, size, 3, dtype=torch.uint8), "score_thr": torch.tensor(0.5)}
-    axes = {"pixels": {0: "batch", 1: "height", 2: "width"} if any_shape else {0: "batch"}}
+    images, axes = _example_features(network, size, any_shape) if from_features else _example_pixels(size, any_shape)
+    inputs = images | {"score_thr": torch.tensor(0.5)}
     if not baked:
         inputs |= vocabulary
         axes |= _prompt_axes(network, embeddings.shape[1])
@@ -121,8 +151,13 @@ def trace_detector(
     if masks:
         axes["prototypes"] = {0: "batch", 2: "rows", 3: "columns"}
 
-    def detect(pixels: Tensor, score_thr: Tensor, *parts: Tensor) -> _Outputs:
-        candidates = network(pixels, vocabulary | dict(zip(vocabulary, parts, strict=False)), score_thr)
+    def detect(*values: Tensor) -> _Outputs:
+        given = vocabulary | dict(zip(inputs, values, strict=True))
+        folded = {name: given[name] for name in vocabulary}
+        if from_features:
+            candidates = network.score_features({name: given[name] for name in images}, folded, given["score_thr"])
+        else:
+            candidates = network(given["pixels"], folded, given["score_thr"])
         return (nms(candidates) if nms else candidates)[: len(outputs)]
 
     return _trace(detect, network, inputs, outputs, axes)
@@ -135,6 +170,7 @@ def trace_large_detector(
     masks: bool,
     any_shape: bool = False,
     nms: Callable[[Candidates], Candidates] | None = None,
+    from_features: bool = False,
 ) -> onnx.ModelProto | None:
     """Trace the graph that loops over a large vocabulary, or give None for a network that has no such loops.
 
@@ -143,7 +179,7 @@ def trace_large_detector(
     if not isinstance(network, ScansPrompts):
         return None
     embeddings = torch.ones(LARGE_VOCABULARY + 1, width) / width
-    return trace_detector(network, embeddings, size, masks, any_shape=any_shape, nms=nms)
+    return trace_detector(network, embeddings, size, masks, any_shape=any_shape, nms=nms, from_features=from_features)
 
 
 def suppress_in_graph(candidates: Candidates, classes: Tensor | None, iou: float, size: int) -> Candidates:

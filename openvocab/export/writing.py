@@ -13,7 +13,7 @@ import torch
 from msgspec.structs import replace
 
 from openvocab.errors import UserError
-from openvocab.export.tracing import suppress_in_graph, trace_detector, trace_fold, trace_text
+from openvocab.export.tracing import suppress_in_graph, trace_detector, trace_features, trace_fold, trace_text
 from openvocab.extras import import_quietly
 from openvocab.files import PathLike, atomic_path
 from openvocab.inference.graph_backend import FORMAT_VERSION, TEXT_ROLES, companion
@@ -57,10 +57,13 @@ def export(
     vocabulary: is baked in. Without one, the vocabulary is an input, and the graphs that make it are written too.
     size: the side of the square input; the model's own by default.
     nms: whether the graph does the NMS.
-    standalone: False leaves out the text encoder and takes any image shape, for the cache of converted graphs.
+    standalone: False is for the cache of converted graphs. It leaves out the text encoder, and where the network
+        allows it, takes any image shape and scores the features in a graph of its own.
     quantise: applied to the detector's graph.
     """
-    info = replace(backend.info, fixed_size=standalone, fixed_vocabulary=vocabulary is not None)
+    any_shape = not standalone and backend.network.takes_any_shape
+    is_split = not standalone and backend.has_feature_split
+    info = replace(backend.info, fixed_size=not any_shape, fixed_vocabulary=vocabulary is not None)
     info.settings = replace(info.settings, input_size=size or info.settings.input_size)
     size, width = info.settings.input_size, backend.text_encoder.dim + info.learned_width
     embeddings, classes = torch.ones(2, width) / width, None
@@ -78,9 +81,14 @@ def export(
 
     shared = {"format_version": FORMAT_VERSION, "export": uuid.uuid4().hex}
     network = trace_detector(
-        backend.network, embeddings, size, info.masks, bool(vocabulary), not standalone, suppress, classes
+        backend.network, embeddings, size, info.masks, bool(vocabulary), any_shape, suppress, classes, is_split
     )
-    graphs = {path: _finished(quantise(network) if quantise else network, shared | {"info": info}, path)}
+    if is_split:
+        features = trace_features(backend.network, size, any_shape)
+        graphs = {path: _finished(features, shared | {"info": info, "has_feature_split": True}, path)}
+        graphs[companion(path, "score")] = _finished(network, shared, path)
+    else:
+        graphs = {path: _finished(quantise(network) if quantise else network, shared | {"info": info}, path)}
     if not vocabulary:
         graphs[companion(path, "fold")] = _finished(trace_fold(backend.network, width), shared, path)
     if not vocabulary and standalone:

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 LARGE_VOCABULARY = 2048  # more prompts than this are gone through in parts, to bound memory
 
 FoldedVocabulary = dict[str, Array]  # all that is constant for some prompts; empty if they are baked into an export
+Features = dict[str, Array]  # all that is constant for some images; each array has a row for each image
 
 
 class Backend:
@@ -26,6 +27,7 @@ class Backend:
 
     info: ModelInfo
     batch_size = 1  # the number of images at which it is fastest
+    has_feature_split = False  # whether it can do `run` in two steps, `extract_features` and `score_features`
 
     def encode(self, prompts: Sequence[str]) -> np.ndarray:
         """Give the prompts' (P, D) text embeddings."""
@@ -46,6 +48,14 @@ class Backend:
         vocabulary: from `fold`.
         score_thr: candidates score above it.
         """
+        raise NotImplementedError
+
+    def extract_features(self, pixels: np.ndarray) -> Features:
+        """Do the part of `run` that does not depend on the prompts. `pixels` is as for `run`."""
+        raise NotImplementedError
+
+    def score_features(self, features: Features, vocabulary: FoldedVocabulary, score_thr: float) -> Candidates:
+        """Do the rest of `run`, on the result of `extract_features`."""
         raise NotImplementedError
 
     def detect(

@@ -10,10 +10,10 @@ import msgspec
 import numpy as np
 
 from openvocab.errors import UserError, check_format_version
-from openvocab.inference.backend import LARGE_VOCABULARY, Backend, FoldedVocabulary
+from openvocab.inference.backend import LARGE_VOCABULARY, Backend, Features, FoldedVocabulary
 from openvocab.inference.candidates import Candidates
 from openvocab.inference.info import ModelInfo
-from openvocab.inference.runtimes import Graph
+from openvocab.inference.runtimes import Graph, OnnxGraph
 from openvocab.text.cache import EmbeddingCache, in_batches, join_embeddings
 
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ TEXT_ROLES = ("text", "text2")  # the second is there only for a model with two 
 
 
 def companion(path: Path, role: str) -> Path:
-    """Give the file of an export's "fold", "text" or "large" graph."""
+    """Give the file of an export's "fold", "text", "score" or "large" graph."""
     return path.with_suffix(f".{role}{path.suffix}")
 
 
@@ -51,10 +51,12 @@ class GraphBackend(Backend):
     """Runs the graphs of an export.
 
     A large vocabulary goes to the "large" graph if there is one. Its loops bound memory, but would slow a small one.
+    If there is a "score" graph, the main one gives only the images' features, and "score" or "large" does the rest.
 
     path: the export's main file.
     runtime: the class that loads and runs each graph.
-    precision, device: for the detector's graph. The "fold" and "text" graphs run in fp32 on the CPU.
+    precision, device: for the detector's graph. The "fold" and "text" graphs run in fp32 on the CPU, and what
+        scores features runs in fp32 on `device`.
     original: opens the model that was converted, whose text encoder stands in for the export's own text graph.
     write_large: writes the "large" graph, given its path and its metadata, if it is needed and is missing or damaged.
     """
@@ -68,7 +70,7 @@ class GraphBackend(Backend):
         original: Callable[[], Backend] | None = None,
         write_large: Callable[[Path, str], None] | None = None,
     ) -> None:
-        self.path, self.runtime, self.precision, self.device = path, runtime, precision, device
+        self.path, self.runtime, self.device = path, runtime, device
         self._write_large = write_large
         self.network = runtime(path, precision, device)
         self.metadata = self._metadata(self.network, path)
@@ -78,6 +80,9 @@ class GraphBackend(Backend):
             raise UserError(f"{path} is not the main file of an export, or is damaged.") from error
         self._original = original
         self._fold_graph = None if self.info.fixed_vocabulary else self._companion("fold")[0]
+        self.has_feature_split = self.metadata.get("has_feature_split") is True
+        self._scoring_precision = "fp32" if self.has_feature_split else precision
+        self._scoring = self._companion("score", "fp32", device)[0] if self.has_feature_split else self.network
 
     @staticmethod
     def _metadata(graph: Graph, path: Path) -> dict[str, Any]:
@@ -130,18 +135,28 @@ class GraphBackend(Backend):
         path = companion(self.path, "large")
         if self._write_large:
             with suppress(UserError):
-                return self._companion("large", self.precision, self.device)[0]
+                return self._companion("large", self._scoring_precision, self.device)[0]
             self._write_large(path, self.network.metadata)
-        return self._companion("large", self.precision, self.device)[0] if path.exists() else self.network
+        return self._companion("large", self._scoring_precision, self.device)[0] if path.exists() else self._scoring
 
     def fold(self, embeddings: np.ndarray) -> FoldedVocabulary:
         assert self._fold_graph is not None
-        vocabulary = self._fold_graph({"embeddings": embeddings})
         if len(embeddings) <= LARGE_VOCABULARY:
-            return vocabulary
-        return _LargeVocabulary(vocabulary, self._large_network)
+            return self._fold_graph({"embeddings": embeddings})
+        network = self._large_network
+        # A graph keeps its buffers for as long as it lives, and ONNX Runtime's are the smaller.
+        runtime = OnnxGraph if self.path.suffix == ".onnx" else self.runtime
+        fold_once = runtime(companion(self.path, "fold"), "fp32", "cpu")
+        return _LargeVocabulary(fold_once({"embeddings": embeddings}), network)
 
     def run(self, pixels: np.ndarray, vocabulary: FoldedVocabulary, score_thr: float) -> Candidates:
-        network = vocabulary.network if isinstance(vocabulary, _LargeVocabulary) else self.network
-        outputs = network({"pixels": pixels, "score_thr": np.array(score_thr, np.float32), **vocabulary})
+        inputs = self.extract_features(pixels) if self.has_feature_split else {"pixels": pixels}
+        return self.score_features(inputs, vocabulary, score_thr)
+
+    def extract_features(self, pixels: np.ndarray) -> Features:
+        return self.network({"pixels": pixels})
+
+    def score_features(self, features: Features, vocabulary: FoldedVocabulary, score_thr: float) -> Candidates:
+        network = vocabulary.network if isinstance(vocabulary, _LargeVocabulary) else self._scoring
+        outputs = network({**features, "score_thr": np.array(score_thr, np.float32), **vocabulary})
         return Candidates(*map(outputs.get, Candidates._fields))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from openvocab.errors import UserError, some_of
-from openvocab.inference.backend import Backend, FoldedVocabulary
+from openvocab.inference.backend import Backend, Features, FoldedVocabulary
 from openvocab.inference.candidates import Array, Candidates
 from openvocab.inference.info import check_size
 from openvocab.inference.letterbox import Letterbox
@@ -26,6 +26,13 @@ class LetterboxedImage(NamedTuple):
 
     pixels: np.ndarray
     letterbox: Letterbox
+
+
+class ImageFeatures(NamedTuple):
+    """An input with the backend's features of it, or None if the prompts take part in the whole network."""
+
+    image: LetterboxedImage
+    features: Features | None
 
 
 class PromptSnapshot(NamedTuple):
@@ -175,6 +182,25 @@ class Predictor:
         """
         snapshot = snapshot or self.snapshot
         return (found for batch in self._batches(inputs) for found in self._detect_batch(batch, snapshot))
+
+    def extract_features(self, inputs: Iterable[LetterboxedImage]) -> Iterator[ImageFeatures]:
+        """Do as much for each input as the model can without prompts, for any number of `detect_in_features`."""
+        for batch in self._batches(inputs):
+            if not self.backend.has_feature_split:
+                yield from (ImageFeatures(each, None) for each in batch)
+                continue
+            features = self.backend.extract_features(np.stack([each.pixels for each in batch]))
+            for row, each in enumerate(batch):
+                yield ImageFeatures(each, {name: value[row : row + 1] for name, value in features.items()})
+
+    def detect_in_features(self, extracted: ImageFeatures, snapshot: PromptSnapshot | None = None) -> ImageDetections:
+        """Give what `detect` would for an image of `extract_features`. `snapshot` is as for `detect`."""
+        snapshot = snapshot or self.snapshot
+        if extracted.features is None:
+            return self._detect_batch([extracted.image], snapshot)[0]
+        candidates = self.backend.score_features(extracted.features, snapshot.folded, self.score_thr)
+        detections = self.backend.choose_detections(candidates, 1, snapshot.labels, self.max_detections)
+        return self._in_image_pixels([extracted.image], detections)[0]
 
     def detect_with_class_map(
         self, prepared: LetterboxedImage, snapshot: PromptSnapshot | None = None

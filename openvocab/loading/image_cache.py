@@ -7,6 +7,8 @@ import cv2
 import numpy as np
 
 from openvocab.data.dataset import RegionTextDataset, Tile
+from openvocab.inference.info import Resize
+from openvocab.inference.letterbox import Letterbox
 
 
 class ImageCache:
@@ -15,10 +17,14 @@ class ImageCache:
     datasets: where the images are read.
     long_side: larger images are shrunk to this, so each takes at most 3 × long_side² bytes.
     capacity: the most images kept.
+    resize: see `Settings`. With any but "letterbox", each image is scaled to `long_side` just as prediction does it.
     """
 
-    def __init__(self, datasets: Sequence[RegionTextDataset], long_side: int, capacity: int) -> None:
+    def __init__(
+        self, datasets: Sequence[RegionTextDataset], long_side: int, capacity: int, resize: Resize = "letterbox"
+    ) -> None:
         self.datasets, self.long_side, self.capacity = datasets, long_side, capacity
+        self.resize = resize
         self._images: OrderedDict[Tile, np.ndarray] = OrderedDict()
 
     def __len__(self) -> int:
@@ -42,6 +48,11 @@ class ImageCache:
 
     def _decode(self, tile: Tile) -> np.ndarray:
         dataset, row = tile
+        if self.resize != "letterbox":
+            image = self.datasets[dataset].read_image(row)
+            letterbox = Letterbox.fit(image, self.long_side, True, self.resize)
+            width, height = letterbox.scaled
+            return letterbox.apply(image)[:height, :width]
         image = self.datasets[dataset].read_image(row, self.long_side)
         if (zoom := self.long_side / max(image.shape[:2])) < 1:
             shape = [max(1, round(side * zoom)) for side in image.shape[1::-1]]

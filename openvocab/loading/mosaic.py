@@ -6,7 +6,8 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 
-from openvocab.inference.letterbox import PAD_VALUE
+from openvocab.inference.info import Resize
+from openvocab.inference.letterbox import pad_value
 
 _MIN_SIDE, _MIN_VISIBLE_SHARE, _MAX_ASPECT = 2, 0.1, 100
 
@@ -39,7 +40,12 @@ class Placement(NamedTuple):
 
 
 def compose(
-    images: Sequence[np.ndarray | None], size: int, scale: float, translate: float, random: np.random.Generator
+    images: Sequence[np.ndarray | None],
+    size: int,
+    scale: float,
+    translate: float,
+    random: np.random.Generator,
+    resize: Resize = "letterbox",
 ) -> tuple[np.ndarray, list[Placement | None]]:
     """Lay one image in the middle, or four around a random point, and take a random square view.
 
@@ -47,17 +53,20 @@ def compose(
     size: the side of the view, in pixels.
     scale: images are shown at 1 ± scale times the size at which their long side is `size`.
     translate: the view's largest shift, as a share of `size`.
+    resize: see `Settings`. With "pad", a single image lies at the top left, and on black.
     Gives the (size, size, 3) pixels, and each tile's placement or None if it is out of view.
     """
     long_side = size * random.uniform(1 - scale, 1 + scale)
     middle = [size * (0.5 + random.uniform(-translate, translate)) for _ in "xy"]
     canvas_x, canvas_y = ((at - long_side, at + long_side) for at in middle)
     (x, y), anchors = middle, [(0.5, 0.5)]
+    if resize == "pad":
+        (x, y), anchors = (at - long_side / 2 for at in middle), [(0, 0)]
     if len(images) == 4:
         x, y = (at + long_side * random.uniform(-0.5, 0.5) for at in middle)
         anchors = [(1, 1), (0, 1), (1, 0), (0, 0)]
 
-    pixels = np.full((size, size, 3), PAD_VALUE, np.uint8)
+    pixels = np.full((size, size, 3), pad_value(resize), np.uint8)
     placements: list[Placement | None] = [None] * len(images)
     for at, (image, (anchor_x, anchor_y)) in enumerate(zip(images, anchors, strict=True)):
         if image is None:

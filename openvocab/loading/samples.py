@@ -12,6 +12,7 @@ import numpy as np
 from openvocab.data.dataset import RegionTextDataset, Tile
 from openvocab.data.table import AnnotationTable
 from openvocab.errors import UserError
+from openvocab.inference.info import Resize
 from openvocab.loading.colour import colour_matrix
 from openvocab.loading.image_cache import ImageCache
 from openvocab.loading.masks import MASK_STRIDE
@@ -79,6 +80,7 @@ class TrainingSamples:
     vocabulary_size, synonyms, min_negative_count: see `OnlineVocabulary`.
     balance: images of classes that are on less than this share of images are repeated (Gupta et al., 2019).
     pipeline: `TRANSFORMS` configs, which run after the mosaic and before the colour jitter and flip; see `Pipeline`.
+    resize: the model's; see `Settings`.
     """
 
     def __init__(
@@ -92,6 +94,7 @@ class TrainingSamples:
         min_negative_count: int = 1,
         balance: float = 0.0,
         pipeline: Sequence[dict[str, Any]] | None = None,
+        resize: Resize = "letterbox",
     ) -> None:
         self.datasets, self.size, self.augmentation, self.masks = datasets, size, augmentation, masks
         tables = [dataset.table for dataset in datasets]
@@ -107,7 +110,7 @@ class TrainingSamples:
         self._rows = [np.repeat(np.arange(len(table), dtype=np.int32), _repeats(table, balance)) for table in tables]
         self._ends = list(accumulate(len(rows) for rows in self._rows))
         self.order = TileOrder(len(self), augmentation.window)
-        self.cache = ImageCache(datasets, size, capacity=augmentation.window or 0)
+        self.cache = ImageCache(datasets, size, augmentation.window or 0, resize)
 
     def __len__(self) -> int:
         return self._ends[-1]
@@ -189,9 +192,10 @@ class TrainingSamples:
             count = 8 if random.random() < settings.mixup else 4
         tiles, images, skipped = self.read_tiles(key, count)
 
-        pixels, placements = compose(images[:4], self.size, settings.scale, settings.translate, random)
+        view = self.size, settings.scale, settings.translate, random, self.cache.resize
+        pixels, placements = compose(images[:4], *view)
         if count == 8:
-            other_pixels, other_placements = compose(images[4:], self.size, settings.scale, settings.translate, random)
+            other_pixels, other_placements = compose(images[4:], *view)
             share = random.beta(32, 32)
             pixels = cv2.addWeighted(pixels, share, other_pixels, 1 - share, 0)
             placements += other_placements

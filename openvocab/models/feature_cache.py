@@ -1,7 +1,10 @@
 """Keeping a frozen network's features of each image, so that learning prompts runs it once for each."""
 
 import hashlib
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 import torch
 from torch import Tensor
@@ -47,3 +50,25 @@ class FeatureCache:
                 self._bytes += sum(each.nbytes for each in features.values())
             rows.append(features)
         return {name: torch.cat([row[name] for row in rows]) for name in rows[0]}
+
+
+_SHARED: ContextVar[dict[Hashable, FeatureCache] | None] = ContextVar("shared feature caches", default=None)
+
+
+@contextmanager
+def sharing_features() -> Iterator[None]:
+    """Make the PyTorch backends that are opened meanwhile keep features for each other.
+
+    It is for validating again and again while only prompts are learned.
+    """
+    token = _SHARED.set(defaultdict(FeatureCache))
+    try:
+        yield
+    finally:
+        _SHARED.reset(token)
+
+
+def shared_cache(network: Hashable) -> FeatureCache | None:
+    """Give the cache for a network, named by its weights and precision, or None outside `sharing_features`."""
+    caches = _SHARED.get()
+    return None if caches is None else caches[network]

@@ -10,13 +10,14 @@ from torch import Tensor
 
 from openvocab.errors import UserError
 from openvocab.hardware import choose_dtype
-from openvocab.inference.backend import Backend, FoldedVocabulary
+from openvocab.inference.backend import Backend, Features, FoldedVocabulary
 from openvocab.inference.candidates import Candidates, suppress_on_host
 from openvocab.inference.info import ModelInfo
 from openvocab.inference.masks import MaskInputs
 from openvocab.models.base import OpenVocabularyDetector
 from openvocab.models.device_detection import DeviceDetection
 from openvocab.models.device_masks import decode_masks_on_device
+from openvocab.models.feature_cache import shared_cache
 from openvocab.text.encoders import weights_digest
 from openvocab.text.tokenizer import Tokenizer
 from openvocab.transfer import upload
@@ -60,6 +61,7 @@ class TorchBackend(Backend):
         self.device, self.cuda_graphs = model.device, cuda_graphs
         self.info, self.text_encoder = info or describe(model), model.text_encoder
         self.network = model.folded()
+        self.has_feature_split = self.network.has_feature_split
         self._running = threading.Lock()
         if cuda_graphs and self.device.type != "cuda":
             raise UserError(
@@ -77,7 +79,9 @@ class TorchBackend(Backend):
         """Run the network's heavy layers in auto, fp32, fp16 or bf16."""
         # In inference fp16 is as fast as bf16, and has three more bits.
         precision = "fp16" if self.device.type == "cuda" and precision == "auto" else precision
-        self.network.set_precision(choose_dtype(precision, self.device))
+        dtype = choose_dtype(precision, self.device)
+        self.network.set_precision(dtype)
+        self._feature_cache = shared_cache((self.info.identity, dtype)) if self.has_feature_split else None
         self._on_device = None
         if self.device.type != "cpu":  # made anew, since earlier graphs would read the earlier weights
             iou = self.info.settings.nms_iou
@@ -95,8 +99,22 @@ class TorchBackend(Backend):
 
     @torch.inference_mode()
     def run(self, pixels: np.ndarray, vocabulary: FoldedVocabulary, score_thr: float) -> Candidates:
+        if self._feature_cache:
+            return self.score_features(self.extract_features(pixels), vocabulary, score_thr)
         with self._running:
             return self.network(self.from_numpy(pixels), vocabulary, torch.tensor(float(score_thr)))
+
+    @torch.inference_mode()
+    def extract_features(self, pixels: np.ndarray) -> Features:
+        with self._running:
+            if self._feature_cache:
+                return self._feature_cache(self.network.extract_features, self.from_numpy(pixels))
+            return self.network.extract_features(self.from_numpy(pixels))
+
+    @torch.inference_mode()
+    def score_features(self, features: Features, vocabulary: FoldedVocabulary, score_thr: float) -> Candidates:
+        with self._running:
+            return self.network.score_features(features, vocabulary, torch.tensor(float(score_thr)))
 
     @torch.inference_mode()
     def detect(

@@ -15,7 +15,7 @@ from tqdm import tqdm
 from openvocab.apis.labelling.captions import Captioned, input_files, read_captioned
 from openvocab.apis.labelling.journal import Entry, Journal
 from openvocab.apis.labelling.labeller import CLIP, Example, Labeller
-from openvocab.apis.labelling.teachers import OWL_VIT, ModelTeacher, OwlVitTeacher
+from openvocab.apis.labelling.teachers import Teacher
 from openvocab.engine.launch import find_launcher, join_job, leave_job, wait_for_ranks
 from openvocab.errors import UserError
 from openvocab.files import atomic_path, digest, file_stamp
@@ -24,6 +24,7 @@ from openvocab.media.detections import ImageDetections
 from openvocab.media.drawing import draw
 from openvocab.media.images import UnreadableImage, decode_image, locate, read_image, write_image
 from openvocab.outputs import GROUNDING, check_outputs, free_path
+from openvocab.plugins import default_teacher
 from openvocab.threads import map_ahead
 
 logger = logging.getLogger(__name__)
@@ -44,15 +45,14 @@ def label(
     captions: a file of captions, a shard, or a folder of shards.
     images: the images' folder. The kept images of shards are written there.
     out: the grounding file. All ranks must see its folder.
-    teacher: any MODEL; OWL-ViT by default.
+    teacher: any MODEL; by default the one that `openvocab models` marks as the teacher.
     region_thr, image_thr: see `Labeller`; the teacher's by default.
     """
     inputs = input_files(captions)
     check_outputs((out, GROUNDING), inputs=[*inputs, teacher])
     device = join_job(find_launcher(), backend="gloo")  # the ranks only wait for each other
-    (rank, world_size), teacher = get_dist_info(), teacher or OWL_VIT
-    chosen = OwlVitTeacher(device) if teacher == OWL_VIT else ModelTeacher(teacher, device)
-    labeller = Labeller(chosen, device, region_thr, image_thr)
+    (rank, world_size), teacher = get_dist_info(), teacher or default_teacher()
+    labeller = Labeller(Teacher(teacher, device), device, region_thr, image_thr)
     method = {"teacher": Path(teacher).name if Path(teacher).exists() else teacher, "clip": "/".join(CLIP)}
     settings = method | {"region_thr": labeller.region_thr, "image_thr": labeller.image_thr}
     stamps = [file_stamp(file)[:3] for file in (*inputs, Path(teacher)) if file.is_file()]

@@ -7,9 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 import torchvision
+from open_clip import OPENAI_DATASET_MEAN, OPENAI_DATASET_STD
+from PIL import Image
+from torch import Tensor
 from torch.nn import functional
 
-from openvocab.apis.labelling.teachers import Teacher, clip_input
+from openvocab.apis.labelling.teachers import Teacher
 from openvocab.errors import UserError
 from openvocab.hardware import autocast, choose_dtype
 from openvocab.media.detections import ImageDetections
@@ -20,6 +23,14 @@ from openvocab.text.towers import load_clip
 CLIP = "ViT-B-32-quickgelu", "openai"
 _NMS_IOU = 0.5
 _CROPS_PER_BATCH = 64
+
+
+def _clip_input(images: Sequence[np.ndarray], size: int, device: torch.device) -> Tensor:
+    """BGR images, each stretched to a square and normalised as CLIP's inputs are."""
+    squares = [np.asarray(Image.fromarray(each).resize((size, size), Image.Resampling.BICUBIC)) for each in images]
+    pixels = torch.from_numpy(np.stack(squares)).to(device).flip(3) / 255
+    normalised = (pixels - pixels.new_tensor(OPENAI_DATASET_MEAN)) / pixels.new_tensor(OPENAI_DATASET_STD)
+    return normalised.permute(0, 3, 1, 2)
 
 
 class Caption(NamedTuple):
@@ -67,9 +78,13 @@ class Labeller:
             except UserError:
                 counts["captions too long for CLIP"] += 1
                 continue
-            if phrases := noun_phrases(text):
-                captions.append(Caption(text, phrases))
-            else:
+            phrases = noun_phrases(text)
+            readable = [phrase for phrase in phrases if self.teacher.can_read(phrase.text)]
+            if len(readable) < len(phrases):
+                counts["phrases too long for the teacher"] += len(phrases) - len(readable)
+            if readable:
+                captions.append(Caption(text, readable))
+            elif not phrases:
                 counts["captions without a noun" if text.strip() else "empty captions"] += 1
         return captions
 
@@ -94,7 +109,7 @@ class Labeller:
     def _embed_images(self, images: list[np.ndarray]) -> np.ndarray:
         with autocast(self.device, self.dtype):
             starts = range(0, len(images), _CROPS_PER_BATCH)
-            parts = [self.visual(clip_input(images[at : at + _CROPS_PER_BATCH], 224, self.device)) for at in starts]
+            parts = [self.visual(_clip_input(images[at : at + _CROPS_PER_BATCH], 224, self.device)) for at in starts]
         return functional.normalize(torch.cat(parts).float()).cpu().numpy()
 
     def _filter(self, example: Example, phrases: list[str], found: ImageDetections) -> list[dict[str, Any]]:

@@ -12,20 +12,17 @@ import cv2
 import numpy as np
 import pytest
 import torch
-import transformers
-from PIL import Image
 
 from openvocab.apis.labelling import job
 from openvocab.apis.labelling.captions import read_captioned
 from openvocab.apis.labelling.journal import Journal
 from openvocab.apis.labelling.labeller import Example, Labeller
-from openvocab.apis.labelling.teachers import OWL_VIT, OwlVitTeacher
 from openvocab.data.dataset import open_dataset
 from openvocab.engine import jobs
 from openvocab.errors import UserError
 from openvocab.media.detections import ImageDetections
 from tests.builders import random_image, write_config
-from tests.shared import ROOT, shared
+from tests.shared import ROOT
 
 PAIRS = [("a.jpg", 'A "red" bus, parked'), ("b é.jpg", "a dog"), ("a.jpg", "a cat")]
 CPU = torch.device("cpu")
@@ -193,6 +190,7 @@ def test_the_filter_follows_its_formulas():
     image[:, :100, 2] = image[:, 100:, 0] = 255
     boxes = np.float32([[0, 0, 100, 100], [2, 0, 100, 100], [100, 0, 200, 100]])
     teacher = SimpleNamespace(detect=lambda *_: [ImageDetections(boxes, np.float32([0.5, 0.4, 0.5]), np.zeros(3, int))])
+    teacher.can_read = lambda phrase: True
     labeller, counts = Labeller(teacher, CPU, 0, 0), Counter()
     example = Example(image, labeller.parse(["a red wall"], counts), counts)
     ((record,),) = labeller([example])
@@ -206,20 +204,6 @@ def test_the_filter_follows_its_formulas():
     assert [each["bbox"] for each in labeller([example])[0][0]["regions"]] == [[0, 0, 100, 100]]
     labeller.image_thr = 0.9
     assert labeller([example]) == [[]]
-
-
-def test_the_teacher_agrees_with_transformers_own_pipeline():
-    path, phrases = next(iter(sorted(shared("data/coco/val2017").glob("*.jpg")))), ["person", "chair", "table", "cat"]
-    teacher, processor = OwlVitTeacher(CPU), transformers.OwlViTProcessor.from_pretrained(OWL_VIT)
-    teacher.dtype, teacher.score_thr, image = torch.float32, 0.02, Image.open(path).convert("RGB")
-    (found,) = teacher.detect([cv2.imread(str(path))], [phrases])
-    with torch.no_grad():
-        outputs = teacher.model(**processor(text=[phrases], images=image, return_tensors="pt"))
-    place, label = np.unravel_index(outputs.logits[0].argmax(), outputs.logits[0].shape)
-    own = found.labels == label
-    best = found.boxes[own][found.scores[own].argmax()]
-    assert found.scores[own].max() == pytest.approx(outputs.logits.max().sigmoid().item(), abs=0.03)
-    np.testing.assert_allclose((best[:2] + best[2:]) / 2, outputs.pred_boxes[0, place, :2].numpy() * image.size, atol=4)
 
 
 @pytest.mark.parametrize(
