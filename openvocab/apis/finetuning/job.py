@@ -176,7 +176,7 @@ def _outcomes(model: str | Path, evaluators: list[Evaluator], size: int | None, 
 
 
 def choose_splits(data: Path, images: Path | None) -> tuple[dict[str, dict[str, Any]], str]:
-    """Give the arguments of the "train" and the "val" dataset, and a sentence about them. A test split is left alone."""
+    """Give the arguments of the "train" and the "val" dataset, and a sentence on them. A test split is not used."""
     splits = find_splits(data)
     train, val, test = (with_role(splits, role) for role in ("train", "val", "test"))
     candidates = train or [split for split in splits if split not in val + test] or val or test
