@@ -22,7 +22,7 @@ class NamedModel:
 
     description: what it suits, in a few words.
     load: fetches its weights.
-    megabytes: about how much that downloads, with the text encoder. None if it is not known.
+    megabytes: about how large they are, with the text encoder. None if it is not known.
     licence: that of the weights.
     is_default: whether the demo shows it when no model is named.
     is_teacher: whether `label` uses it when no teacher is named.

@@ -15,6 +15,8 @@ _V2 = "yolo_world_v2_{}_obj365v1_goldg{}_pretrain{}-{}.pth".format
 _SEG = "yolo_world_seg_{}_dual_vlpan_2e-4_80e_8gpus_{}_finetune_lvis-{}.pth".format
 _CC3M, _LARGE_INPUT = "_cc3mlite", "_1280ft"
 
+_MEGABYTES = {"s": 50, "m": 120, "l": 190, "x": 300, "xl": 430}  # in float32, without the text tower
+_CLIP_MEGABYTES, _LARGE_CLIP_MEGABYTES = 250, 490
 FILES = {
     "v1-s": _V1("s", "", "18bea4d2"),
     "v1-m": _V1("m", "", "2b7bd1be"),
@@ -56,6 +58,14 @@ def _convert(state: dict[str, "Tensor"]) -> "SavedModel | None":
     from yolo_world.published import convert
 
     return convert(state)
+
+
+def _description(name: str, scale: str) -> str:
+    if name.startswith("seg"):
+        return "masks as well as boxes"
+    if name.endswith("1280"):
+        return "small objects, at 1280 pixels"
+    return "video, and fine-tuning on a CPU" if scale == "s" else "video, and fine-tuning on a GPU"
 
 
 def _named(name: str, file: str) -> NamedModel:

@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 Commands: TypeAlias = "_SubParsersAction[ArgumentParser]"
 
-MODEL_HELP = "a name from `openvocab models`, a model file, a checkpoint, or an export"
+MODEL_HELP = "a name from `openvocab models`, a model file, a checkpoint, a model's folder or hub id, or an export"
 
 
 def command(commands: Commands, run: Callable[..., int | None], name: str | None = None) -> ArgumentParser:

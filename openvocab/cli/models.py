@@ -58,9 +58,16 @@ def info(**options: Any) -> None:
 
 
 def models() -> None:
-    """List the models that can be loaded by name."""
+    """List the models that can be loaded by name, with what each suits, its size and its licence."""
     from openvocab.plugins import named_models
 
-    width = max(map(len, named_models()), default=0)
-    for name, model in named_models().items():
-        print(f"{name:{width}}  {model.description}")
+    rows = [("NAME", "SIZE", "LICENCE", "SUITS")]
+    for name, model in sorted(named_models().items(), key=lambda item: not item[1].is_default):
+        size = f"{model.megabytes / 1000:.1f} GB" if model.megabytes else "?"
+        demo = " (the demo's default)" if model.is_default else ""
+        teacher = " (the teacher of `label`)" if model.is_teacher else ""
+        rows.append((name, size, model.licence or "?", model.description + demo + teacher))
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for name, size, licence, suits in rows:
+        print(f"{name:{widths[0]}}  {size:>{widths[1]}}  {licence:{widths[2]}}  {suits}")
+    print("\nSizes are those of the weights with the text encoder. Licences are as their publishers state them.")

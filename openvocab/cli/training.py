@@ -29,8 +29,8 @@ def add_commands(commands: Commands) -> None:
     parser.add_argument("--epochs", metavar="N", type=int, help="default: by the dataset's size")
     add_size(parser)
     parser.add_argument("--device", metavar="D", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
-    modes = "full trains the detector; prompts and extend change nothing for other prompts"
-    parser.add_argument("--mode", choices=["full", "prompts", "extend"], default="full", help=modes)
+    modes = "full trains the detector; prompts and extend change nothing for other prompts (default: by the model)"
+    parser.add_argument("--mode", choices=["full", "prompts", "extend"], help=modes)
     parser.add_argument("--check", metavar="DATA", type=Path, help="report how much accuracy is kept on this dataset")
     parser.add_argument("--check-images", metavar="DIR", type=Path, help="the folder of that dataset's images")
     resumed = "continue the run in --work-dir, or else the latest of this MODEL, DATA and mode"

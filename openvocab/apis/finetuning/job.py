@@ -2,16 +2,17 @@
 
 import logging
 import shutil
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from mmengine.config import Config
 
 from openvocab.apis.finetuning.best_model import BestModelHook
-from openvocab.apis.finetuning.folders import Request, choose_folder
+from openvocab.apis.finetuning.folders import Request, choose_folder, read_request
 from openvocab.apis.finetuning.recipe import finetuning_config, model_settings
 from openvocab.apis.finetuning.report import Outcome, write_report
-from openvocab.apis.opening import open_torch_backend
+from openvocab.apis.opening import absolute_model, open_torch_backend
 from openvocab.data.dataset import open_dataset
 from openvocab.data.discovery import find_splits, with_role
 from openvocab.data.results import read_results
@@ -22,7 +23,8 @@ from openvocab.evaluation.evaluator import Evaluator
 from openvocab.evaluation.metrics import Scores
 from openvocab.files import atomic_path, read_json
 from openvocab.hardware import choose_device
-from openvocab.models.building import storable
+from openvocab.models.building import detector_class, storable
+from openvocab.models.feature_cache import sharing_features
 from openvocab.models.loading import load_model
 
 logger = logging.getLogger(__name__)
@@ -58,7 +60,7 @@ def finetune(
     work_dir: Path | None = None,
     epochs: int | None = None,
     size: int | None = None,
-    mode: str = "full",
+    mode: str | None = None,
     check: Path | None = None,
     check_images: Path | None = None,
     device: str | None = None,
@@ -71,7 +73,8 @@ def finetune(
     work_dir: by default a new folder in work_dirs/.
     epochs: by default it follows from the dataset's size.
     size: the input's long side; the model's own by default.
-    mode: "full" trains the detector. "prompts" and "extend" change nothing for other prompts.
+    mode: "full" trains the detector. "prompts" and "extend" change nothing for other prompts. By default the
+        detector chooses.
     check, check_images: a second dataset, on which the model is scored before and after.
     device: by default a GPU if there is one.
     resume: continues the run in `work_dir`, or else the latest of this model, data and mode. Arguments that are left
@@ -79,7 +82,7 @@ def finetune(
     """
     device = str(choose_device(device))
     scratch = jobs.read_config(model) if model.endswith(".py") else None
-    if scratch and mode != "full":
+    if scratch and mode not in (None, "full"):
         raise UserError(f"The mode {mode} needs a trained model, and {model} is a config.")
     if epochs is not None and epochs < 1:
         raise UserError(f"--epochs is {epochs}. It must be at least 1.")
@@ -87,8 +90,10 @@ def finetune(
         raise UserError("--check-images is the folder of the dataset of --check. Give both, or neither.")
     if find_launcher() != "none":
         raise UserError("`finetune` is one process. For several GPUs, give the config that it writes to `train`.")
+    resumed = read_request(work_dir) if resume and work_dir else None
+    mode = mode or (resumed.mode if resumed else _default_mode(model, scratch))
     request = Request(
-        model=str(Path(model).resolve()) if Path(model).is_file() else model,
+        model=str(Path(model).resolve()) if isinstance(absolute_model(model), Path) else model,
         data=str(data.resolve()),
         mode=mode,
         images=_resolved(images),
@@ -108,19 +113,27 @@ def finetune(
 
     is_unchanged = earlier is not None and earlier.epochs == request.epochs and (folder / "config.py").exists()
     config = None if is_unchanged else _build_config(request, splits, scratch)
-    before = None if scratch else _outcomes(model, evaluators, request.size, device)
-    if config is not None:
-        _write_config(config, folder / "config.py")
-    request.write(folder)
+    with sharing_features() if mode == "prompts" else nullcontext():
+        before = None if scratch else _outcomes(model, evaluators, request.size, device)
+        if config is not None:
+            _write_config(config, folder / "config.py")
+        request.write(folder)
 
-    trained = _train(folder, evaluators[0], device, resume=earlier is not None)
-    after = [trained.outcome]
-    if request.check:
-        after += _outcomes(folder / "model.safetensors", evaluators[1:], request.size, device)
+        trained = _train(folder, evaluators[0], device, resume=earlier is not None)
+        after = [trained.outcome]
+        if request.check:
+            after += _outcomes(folder / "model.safetensors", evaluators[1:], request.size, device)
     facts = {"Model": model, "Data": f"{data}. {note}", "Mode": mode, "Epochs": trained.epochs}
     facts["Kept"] = f"The model of epoch {trained.kept_epoch}, which validated best"
     write_report(folder / "report.html", facts, folder, evaluators, before, after)
     return Finetuned(folder, before[0].scores.metrics["AP"] if before else None, after[0].scores.metrics["AP"])
+
+
+def _default_mode(model: str, scratch: Config | None) -> str:
+    if scratch:
+        return "full"
+    config = load_model(model).config
+    return detector_class(config).default_finetuning_mode(config)
 
 
 def _resolved(path: Path | None) -> str | None:
