@@ -15,7 +15,7 @@ from openvocab.errors import UserError
 from openvocab.extras import import_quietly
 from openvocab.inference.predictor import ImageFeatures
 from openvocab.media.drawing import draw
-from openvocab.media.images import as_bgr
+from openvocab.media.images import as_bgr, register_heif
 from openvocab.text.typed import typed_vocabulary, without_repeats
 from openvocab.text.vocabulary import Vocabulary
 
@@ -76,6 +76,7 @@ def serve(model: str, port: int | None) -> None:
     port: on the loopback address; by default the first free one from 7860.
     """
     gradio = import_quietly("gradio")
+    register_heif()  # Gradio opens uploads with Pillow
 
     def explaining(action: Callable[..., object]) -> Callable[..., object]:
         @functools.wraps(action)

@@ -19,7 +19,9 @@ logger = logging.getLogger(__name__)
 
 _PROMPTS_IN_MEMORY = 16384
 _PROMPTS_PER_QUERY = 4096
+_PROMPTS_PER_WRITE = 128
 _TEXTS_PER_BATCH = 256
+_SECONDS_BEFORE_PROGRESS = 1
 
 
 def in_batches(encode: Callable[[list[str]], np.ndarray], prompts: list[str], templates: int) -> np.ndarray:
@@ -67,10 +69,15 @@ class EmbeddingCache:
             marks = ",".join("?" * len(part))
             stored = self._execute(f"SELECT * FROM embeddings WHERE prompt IN ({marks})", [part])
             found.update((prompt, row) for prompt, row, crc in stored if _is_intact(row, crc))
-            if missing := [prompt for prompt in part if prompt not in found]:
-                found.update(zip(missing, map(np.ndarray.tobytes, encode(missing)), strict=True))
-                rows = [(prompt, found[prompt], crc32(found[prompt])) for prompt in missing]
+        missing = sorted((prompt for prompt in distinct if prompt not in found), key=len)
+        options = {"unit": " prompts", "delay": _SECONDS_BEFORE_PROGRESS, "leave": False, "disable": None}
+        with tqdm(desc="Embedding new prompts", total=len(missing), **options) as progress:
+            for start in range(0, len(missing), _PROMPTS_PER_WRITE):
+                part = missing[start : start + _PROMPTS_PER_WRITE]
+                found.update(zip(part, map(np.ndarray.tobytes, encode(part)), strict=True))
+                rows = [(prompt, found[prompt], crc32(found[prompt])) for prompt in part]
                 self._execute("INSERT OR REPLACE INTO embeddings VALUES (?, ?, ?)", rows)
+                progress.update(len(part))
         joined = bytearray().join(found[prompt] for prompt in prompts)
         return np.frombuffer(joined, np.float32).reshape(len(prompts), -1)
 
