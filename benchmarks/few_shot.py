@@ -1,12 +1,15 @@
 """`finetune --mode prompts` on ten validation images a class, beside the plain names, on the test split."""
 
 import argparse
+import resource
+import subprocess
+import sys
 import tempfile
+import time
 from pathlib import Path
 
 import numpy as np
 
-from openvocab.apis.finetuning.job import finetune
 from openvocab.apis.opening import open_backend
 from openvocab.data.dataset import open_dataset
 from openvocab.evaluation.evaluator import Evaluator
@@ -29,6 +32,13 @@ def write_subset(dataset, path):
     print(f"{len(table)} images")
 
 
+def run_finetune(*arguments):
+    started = time.perf_counter()
+    subprocess.run([sys.executable, "-m", "openvocab", "finetune", *arguments, "--mode", "prompts"], check=True)
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    print(f"The command took {time.perf_counter() - started:.0f} s, and {usage.ru_utime + usage.ru_stime:.0f} s of CPU")
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
@@ -37,8 +47,7 @@ if __name__ == "__main__":
     examples, evaluator = open_dataset(options.data, split="val"), Evaluator(open_dataset(options.data, split="test"))
     with tempfile.TemporaryDirectory() as root:
         write_subset(examples, Path(root, "train.json"))
-        folder, *_ = finetune(
-            options.model, Path(root, "train.json"), examples.image_root, Path(root, "run"), mode="prompts"
-        )
+        folder = Path(root, "run")
+        run_finetune(options.model, Path(root, "train.json"), "--images", examples.image_root, "--work-dir", folder)
         for name, model in (("Learned prompts", folder / "model.safetensors"), ("Plain names", options.model)):
             print(name, evaluator.score([evaluator.detect_all(open_backend(model))]).metrics, flush=True)

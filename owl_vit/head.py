@@ -6,8 +6,7 @@ from torch import Tensor, nn
 from openvocab.models.box_scorer import BoxScorer
 from openvocab.models.learned import PromptParts
 
-# All detectors learn their prompts at one rate. These make a step the right size for this one's logits.
-OFFSET_GAIN, BIAS_GAIN = 0.1, 1.0
+_OFFSET_GAIN = 0.5  # all detectors learn their prompts at one rate, and this makes a step the right size here
 
 
 def extension_head(text_width: int, width: int) -> nn.Module:
@@ -18,8 +17,8 @@ def extension_head(text_width: int, width: int) -> nn.Module:
 def classifier_weights(prompts: PromptParts) -> dict[str, Tensor]:
     """Turn (B, P, ...) prompts into "weight" (B, P, D), "bias" (B, 1, P) and, with added heads, "extension"."""
     weights = {
-        "weight": prompts.text + OFFSET_GAIN * (prompts.classes - prompts.text),
-        "bias": BIAS_GAIN * prompts.bias[:, None],
+        "weight": prompts.text + _OFFSET_GAIN * (prompts.classes - prompts.text),
+        "bias": prompts.bias[:, None],
     }
     if int(prompts.extension.shape[2]):
         weights["extension"] = prompts.extension

@@ -71,9 +71,14 @@ def _description(name: str, scale: str) -> str:
 def _named(name: str, file: str) -> NamedModel:
     repository = "wondervictor/YOLO-World-V2.1" if name.startswith("v2.1") else "wondervictor/YOLO-World"
     size = 1280 if name.endswith("1280") else 640
-    masks = ", with masks" if name.startswith("seg") else ""
-    description = f"{size} pixels{masks}; the authors' weights from {repository}"
-    return NamedModel(description, partial(_download, repository, file, size))
+    scale = name.split("-")[1]
+    text_megabytes = _LARGE_CLIP_MEGABYTES if name.endswith("clip-large") else _CLIP_MEGABYTES
+    return NamedModel(
+        _description(name, scale),
+        partial(_download, repository, file, size),
+        megabytes=_MEGABYTES[scale] + text_megabytes,
+        licence="GPL-3.0",
+    )
 
 
 PLUGIN = Plugin(
