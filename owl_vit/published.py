@@ -21,7 +21,7 @@ _WEIGHTS, _INDEX, _OLD_WEIGHTS = "model.safetensors", "model.safetensors.index.j
 _HEADS = ("class_head.", "box_head.", "layer_norm.")
 _DEFAULT_PATCH_SIZES = {"owlvit": 32, "owlv2": 16}
 
-# docs/owl-vit.md says how these were chosen.
+# Its scores are low, so its thresholds are too. docs/labelling.md says how the teacher's were chosen.
 SETTINGS = {"nms_iou": 0.6, "score_thr": 0.1, "teacher_thresholds": [0.08, 0.19, 0.23]}
 
 
