@@ -38,14 +38,13 @@ ZERO = {
 # What `edadet-owl` adds to OWL-ViT. docs/edadet.md says how these values were chosen.
 ENSEMBLE: dict[str, Any] = {
     "type": "EnsembledEdaDet",
-    "nms_iou": 0.6,
-    "score_thr": 0.2,
-    "clip": {"type": "TransformersDenseSiglip", "name": _SIGLIP, "zoom": 0.5},
-    "clip_weight": 0.25,
-    "temperature": 0.01,
+    "nms_iou": 0.5,
+    "score_thr": 0.15,
+    "clip": {"type": "TransformersDenseSiglip", "name": _SIGLIP, "zoom": 0.375},
+    "clip_weight": 0.3,
     "top": 100,
-    "labels": 8,
-    "background": {"below": None, "same_meaning": 0.93},
+    "labels": 32,
+    "background": {"below": None, "same_meaning": 0.93, "least_contrast": 0.5},
 }
 SIGLIP_TEXT = {"type": "TransformersTextEncoder", "name": _SIGLIP, "dim": 768, "templates": ["a photo of a {}"]}
 
