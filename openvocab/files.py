@@ -135,7 +135,7 @@ def atomic_path(path: PathLike) -> Iterator[Path]:
 def write_json(path: PathLike, value: object) -> None:
     """Write indented JSON, whole or not at all."""
     with atomic_path(path) as partial:
-        partial.write_text(json.dumps(value, indent=1, ensure_ascii=False) + "\n", encoding="utf-8")
+        partial.write_text(json.dumps(value, indent=1, ensure_ascii=False) + "\n", "utf-8", "backslashreplace")
 
 
 def numbered(name: str) -> Iterator[str]:

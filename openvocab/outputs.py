@@ -34,6 +34,10 @@ class Kind(NamedTuple):
 
 PREDICTIONS = Kind("a result of `predict`", rb'\A\{"source":"[^\n]*?","frame":\d+,"width":')
 METRICS = Kind("a file of metrics", rb'\A\{\s*"A[PR][^"]*": [^"\[{]+("[^"]+": [^"\[{]+)*\}\s*\Z')
+CLASS_METRICS = Kind("a file of metrics by class", rb'\A\[(\]\s*\Z|\s*\{\s*"name": [^\n]*\s*"(mask_)?AP": )')
+REGISTERED_METRICS = Kind("a file of metrics", rb'\A\{(\}\s*\Z|\n ")')  # any names: only beside CLASS_METRICS
+FINETUNING_CONFIG = Kind("a config that `finetune` wrote", rb'fileDirname \}\}"""  # the folder that this file is in')
+FINETUNING_REQUEST = Kind("a record of `finetune`", rb'\A\{\s*"model": .*"data": .*"mode": .*"check_images": ')
 RESULTS = Kind("a results file of ours", rb'\A\[(\]\s*\Z|\{"image_id":[^{]*?,"category_id":[^{,]*,"score":)')
 INSPECTION = Kind("a result of `inspect`", rb'\A\{\s*"splits": \{.*\n "problems": \[')
 SUMMARY = Kind("a result of `info`", rb'\A\{\s*"conditions": .*\n "missing": \[')

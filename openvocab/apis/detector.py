@@ -30,7 +30,8 @@ if TYPE_CHECKING:
 
 Item = TypeVar("Item")
 ImageInput = PathLike | Image.Image | np.ndarray
-NamedPrompts = Mapping[str, str | Sequence[str]]  # from each class's name to its prompt or synonyms
+# From each class's name, or its id, to its prompt or synonyms.
+NamedPrompts = Mapping[str, str | Sequence[str]] | Mapping[int, str | Sequence[str]]
 
 
 class _Pickled(NamedTuple):
@@ -219,9 +220,14 @@ def _until_fault(items: Iterator[Item], faults: list[UserError]) -> Iterator[Ite
 
 
 def _as_vocabulary(prompts: Prompts | NamedPrompts) -> Vocabulary:
-    if isinstance(prompts, Mapping):
-        return Vocabulary.of(list(prompts.values()), list(prompts))
-    return typed_vocabulary(prompts)
+    if not isinstance(prompts, Mapping):
+        return typed_vocabulary(prompts)
+    names = [key for key in prompts if isinstance(key, str)]
+    if not names:  # the keys are ids, as in Ultralytics' `model.names`
+        return typed_vocabulary(list(prompts.values()))
+    if len(names) < len(prompts):
+        raise UserError("The prompts' keys mix names and ids. Give each class a name, or give a list.")
+    return Vocabulary.of(list(prompts.values()), names)
 
 
 def choose_vocabulary(

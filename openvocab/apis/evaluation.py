@@ -1,16 +1,19 @@
 """`openvocab evaluate` and `openvocab score`: a model's or a results file's metrics on a dataset."""
 
+import logging
 from pathlib import Path
 
 from openvocab.apis.opening import open_backend
 from openvocab.data.dataset import open_dataset
 from openvocab.data.results import read_results
 from openvocab.evaluation import metrics
-from openvocab.evaluation.evaluator import Evaluator, results_outputs
+from openvocab.evaluation.evaluator import Evaluator, require_boxes, results_outputs
 from openvocab.evaluation.metrics import Scores
 from openvocab.evaluation.protocols import choose_protocol
 from openvocab.files import write_json
 from openvocab.outputs import METRICS, check_outputs
+
+logger = logging.getLogger(__name__)
 
 _IMAGES_WORTH_CONVERTING = 30
 
@@ -39,11 +42,17 @@ def evaluate(
     """
     dataset = open_dataset(data.absolute(), images and images.absolute(), split)
     check_outputs((out, METRICS), *results_outputs(results), inputs=[model, data, dataset.table.source])
+    if not results:
+        require_boxes(dataset.table, "For a test set without labels, give --results to write the detections.")
+    elif not dataset.table.regions.num_rows:
+        logger.warning("The split has no boxes, so the detections are written, and every metric is -1.")
     evaluator = Evaluator(dataset, protocol, results)
     backend = open_backend(
         model, device, precision, engine, convert=len(dataset) >= _IMAGES_WORTH_CONVERTING, size=size
     )
     scores = evaluator.score([evaluator.detect_all(backend, size)])
+    if evaluator.masks_file:
+        logger.info("The masks are in %s.", evaluator.masks_file)
     if out:
         write_json(out, scores.metrics)
     return scores, evaluator.protocol.name
@@ -64,6 +73,7 @@ def score(
     """
     table = open_dataset(data.absolute(), split=split).table
     check_outputs((out, METRICS), inputs=[results, data, table.source])
+    require_boxes(table)
     chosen = choose_protocol(protocol, table)
     scores = metrics.score(table, read_results(results, table, iou_type == "segm"), chosen, (iou_type,))
     if out:

@@ -1,6 +1,7 @@
 """`openvocab predict`: reading, the network, and drawing and writing, each on its own thread."""
 
 import logging
+import os
 import sys
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -135,7 +136,8 @@ def record(
         for detection, mask in zip(detections, found.masks.to_coco_rle(), strict=True):
             detection["mask"] = mask
     height, width = image.shape[:2]
-    return {"source": source.name, "frame": frame, "width": width, "height": height, "detections": detections}
+    name = os.fsencode(source.name).decode(errors="backslashreplace")  # JSON can't hold bytes that are not UTF-8
+    return {"source": name, "frame": frame, "width": width, "height": height, "detections": detections}
 
 
 def _read(predictor: Predictor, sources: Sequence[Source], faults: list[str]) -> Iterator[_Frame]:

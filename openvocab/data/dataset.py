@@ -13,13 +13,12 @@ import numpy as np
 
 from openvocab.data.classes import select_classes
 from openvocab.data.discovery import choose_split, find_all_splits
-from openvocab.data.listing import locate_image
 from openvocab.data.model_boxes import add_model_boxes
 from openvocab.data.split import Split
 from openvocab.data.table import AnnotationTable, with_columns
 from openvocab.errors import UserError
 from openvocab.files import PathLike, data_path
-from openvocab.media.images import image_size, read_image
+from openvocab.media.images import image_size, locate, read_image
 
 logger = logging.getLogger(__name__)
 
@@ -116,7 +115,7 @@ class RegionTextDataset:
 
 def _find_image(root: Path, file: str) -> Path | None:
     # Label Studio records URLs, such as /data/local-files/?d=my%20images/a.jpg.
-    return locate_image(root, file) or locate_image(root, unquote(file.rpartition("?d=")[2].partition("?")[0]))
+    return locate(root, file) or locate(root, unquote(file.rpartition("?d=")[2].partition("?")[0]))
 
 
 def open_dataset(

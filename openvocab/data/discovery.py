@@ -47,7 +47,11 @@ def find_all_splits(data: PathLike) -> list[Split]:
 
 def find_splits(data: PathLike) -> list[Split]:
     """Find the splits that can be read, and warn of the others. `data` is as for `find_all_splits`."""
-    splits = find_all_splits(data)
+    return readable(find_all_splits(data))
+
+
+def readable(splits: Sequence[Split]) -> list[Split]:
+    """Select the splits that are not missing, and warn of the others."""
     for problem in (problem for split in splits if split.missing for problem in split.problems):
         logger.warning(problem)
     return [split for split in splits if not split.missing]

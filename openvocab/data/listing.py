@@ -2,11 +2,11 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from functools import cached_property
 from pathlib import Path
 
-from openvocab.media.images import IMAGE_SUFFIXES, comparable_name, locate
+from openvocab.media.images import IMAGE_SUFFIXES, comparable_name
 
 _MASK_FOLDERS = {"segmentationclass", "segmentationobject"}
 _MASK_FOLDER_PREFIXES = ("panoptic_", "stuff_")
@@ -55,27 +55,6 @@ class Listing:
         for file in self.images:
             images[comparable_name(file.stem)].append(file)
         return dict(images)
-
-
-def locate_image(root: Path, recorded: str) -> Path | None:
-    """Find a recorded file as `locate` does, also in folders whose names differ in case or in how accents are stored.
-
-    Otherwise Cam1/a.jpg would lead to another image, a.jpg, instead of cam1/a.jpg.
-    """
-    found, parts = locate(root, recorded), recorded.replace("\\", "/").split("/")
-    matched = len(found.parts) - len(root.parts) if found else 1
-    for start in range(len(parts) - max(matched, 1)):
-        if longer := follow(root, parts[start:]):
-            return longer
-    return found
-
-
-def follow(root: Path, parts: Sequence[str]) -> Path | None:
-    """Go down from a folder by these names, in any case. None if one of them is not there."""
-    path: Path | None = root
-    for part in parts:
-        path = path and locate(path, part)
-    return path
 
 
 def is_mask_folder(name: str) -> bool:

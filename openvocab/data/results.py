@@ -1,6 +1,5 @@
 """A dataset's detections as columns, and COCO's results files."""
 
-import logging
 from collections.abc import Sequence
 from itertools import repeat
 from pathlib import Path
@@ -14,8 +13,6 @@ from openvocab.data.records import IdIndex, decode_chunks
 from openvocab.data.table import AnnotationTable
 from openvocab.errors import UserError
 from openvocab.files import PathLike, atomic_path, read_json
-
-logger = logging.getLogger(__name__)
 
 _RECORDS_PER_WRITE = 50_000
 
@@ -116,16 +113,17 @@ def masks_path(path: Path) -> Path:
     return path.with_name(f"{path.stem}.segm{path.suffix}")
 
 
-def write_results(path: Path, results: Results, table: AnnotationTable) -> None:
+def write_results(path: Path, results: Results, table: AnnotationTable) -> Path | None:
     """Write detections with the table's ids, in the form that the COCO and LVIS servers take.
 
     path: gets the boxes. Masks go to `masks_path(path)`, without boxes: given both, pycocotools takes a mask's area
-        from its box.
+        from its box. That file is returned, if it is written.
     """
     _write(path, results, table, masks=False)
-    if results.masks is not None and path.is_file():  # nothing can lie beside /dev/null
-        _write(masks_path(path), results, table, masks=True)
-        logger.info("The masks are in %s.", masks_path(path))
+    if results.masks is None or not path.is_file():  # nothing can lie beside /dev/null
+        return None
+    _write(masks_path(path), results, table, masks=True)
+    return masks_path(path)
 
 
 def _write(path: Path, results: Results, table: AnnotationTable, masks: bool) -> None:

@@ -1,6 +1,7 @@
 """What lies in a dataset and went unused. This looks at files alone, so it holds for every reader, plugins' too."""
 
 import mimetypes
+import mmap
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -15,6 +16,8 @@ from openvocab.media.images import comparable_name, is_image_name
 
 _BYTES_TO_SNIFF = 1 << 16
 _BOX_WORDS = re.compile(r"bbox|bndbox|bounding_?box|x_?min|<annotations?\b|\"(images|annotations|shapes|objects)\"")
+_BOX_KEY = re.compile(rb'([bB]ox|x_?min|shapes|objects|segmentation)\w*"\s*:')
+_BOX_METRICS = re.compile(r'bbox"\s*:\s*\[(?:[-\s\d.e]+,){11}|bbox[_/]m?a[pr]|loss_bbox')  # COCOeval has 12 numbers
 _FOUR_NUMBERS = re.compile(r"(?:(?<![\w.])-?\.?\d[\d.e-]*(?:[ \t,;]+|$)){4}", re.MULTILINE)
 _DOCUMENTS = ("readme", "license.", "licence.", "changelog")
 
@@ -71,8 +74,16 @@ def _kind(file: Path, listing: Listing) -> _Unused | None:
         return _Unused.LABELS
     if suffix == ".json" and start.startswith("[") and '"image_id"' in start and '"score"' in start:
         return _Unused.OTHER_TASKS
+    if suffix == ".json" and start and _holds_only_captions(file):
+        return _Unused.OTHER_TASKS
     sign_of_labels = _FOUR_NUMBERS if suffix in (".txt", ".csv", ".tsv") else _BOX_WORDS
-    return _Unused.LABELS if sign_of_labels.search(start) else None
+    return _Unused.LABELS if sign_of_labels.search(_BOX_METRICS.sub("", start)) else None
+
+
+def _holds_only_captions(file: Path) -> bool:
+    """Search the whole file, since COCO's annotations follow megabytes of images."""
+    with file.open("rb") as opened, mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        return content.find(b'"caption"') >= 0 and not _BOX_KEY.search(content)
 
 
 def _start(file: Path) -> str | None:

@@ -17,13 +17,13 @@ from openvocab.engine.launch import long_wait_group, wait_for_ranks
 from openvocab.engine.loader import build_datasets
 from openvocab.engine.metrics import EvaluatorConfig, RegisteredMetric, split_evaluator
 from openvocab.errors import UserError, check_keys
-from openvocab.evaluation.evaluator import Evaluator
+from openvocab.evaluation.evaluator import Evaluator, require_boxes, results_outputs
 from openvocab.evaluation.metrics import Scores
 from openvocab.files import write_json
 from openvocab.media.drawing import draw
 from openvocab.media.images import UnwritableImage, write_image
 from openvocab.models.torch_backend import TorchBackend
-from openvocab.outputs import check_outputs, free_path
+from openvocab.outputs import CLASS_METRICS, METRICS, REGISTERED_METRICS, check_outputs, free_path
 
 if TYPE_CHECKING:
     from openvocab.engine.runner import OpenVocabRunner
@@ -78,6 +78,10 @@ class EvaluationLoop(BaseLoop):
         self._metrics = [RegisteredMetric(config, self._prompted_dataset, section) for config in parts.metrics]
         _check_visualizer(runner)
         check_outputs(folder=show_dir)
+        if stage == "test":  # a training sets its folder's earlier files aside
+            _check_metrics_files(Path(runner.work_dir), self.evaluator)
+            if self._scores_protocol and not self.evaluator.results_file:
+                require_boxes(dataset.table, f"For a test set without labels, give {section} a `results_file`.")
         self.stage, self.precision, self.show_dir = stage, precision, show_dir
 
     def run(self) -> dict[str, float]:
@@ -100,6 +104,8 @@ class EvaluationLoop(BaseLoop):
         wait_for_ranks()
         if stage == "test" and self._scores_protocol:
             runner.logger.info(f"Protocol {self.evaluator.protocol.name}\n{scores.table()}")
+        if stage == "test" and self.evaluator.masks_file:
+            runner.logger.info(f"The masks are in {self.evaluator.masks_file}")
         runner.call_hook(f"after_{stage}_epoch", metrics=metrics)
         runner.call_hook(f"after_{stage}")
         return metrics
@@ -144,6 +150,16 @@ def _with_classes(dataset: RegionTextDataset, labels: np.ndarray) -> RegionTextD
     if len(labels) == len(dataset.table.names):
         return dataset
     return replace(dataset, table=dataset.table.take_classes(labels))
+
+
+def _check_metrics_files(folder: Path, evaluator: Evaluator) -> None:
+    by_class = folder / "metrics_by_class.json"
+    check_outputs(
+        (folder / "metrics.json", REGISTERED_METRICS if by_class.exists() else METRICS),
+        (by_class, CLASS_METRICS),
+        *results_outputs(evaluator.results_file),
+        inputs=[evaluator.dataset.table.source],
+    )
 
 
 def _check_visualizer(runner: "OpenVocabRunner") -> None:

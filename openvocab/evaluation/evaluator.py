@@ -10,6 +10,8 @@ from tqdm import tqdm
 from openvocab.data.dataset import RegionTextDataset
 from openvocab.data.model_boxes import select_model_boxes
 from openvocab.data.results import Results, masks_path, write_results
+from openvocab.data.table import AnnotationTable
+from openvocab.errors import UserError
 from openvocab.evaluation.metrics import Scores, score
 from openvocab.evaluation.protocols import SCORE_THR, choose_protocol
 from openvocab.files import is_stream
@@ -27,6 +29,16 @@ def results_outputs(results_file: str | None) -> list[tuple[Path, Kind]]:
     if not results_file or is_stream(path := Path(results_file)):
         return []
     return [(path, RESULTS)] if path.is_dir() else [(path, RESULTS), (masks_path(path), RESULTS)]
+
+
+def require_boxes(table: AnnotationTable, advice: str = "") -> None:
+    """Refuse a split without boxes, on which every metric is undefined.
+
+    advice: a sentence that ends the message.
+    """
+    if not table.regions.num_rows:
+        message = f"{table.source}: the split has no boxes to score against. Find its labels with `openvocab inspect`."
+        raise UserError(f"{message} {advice}".rstrip())
 
 
 class Evaluator:
@@ -50,6 +62,7 @@ class Evaluator:
         self.protocol = choose_protocol(protocol, dataset.table)
         self.vocabulary = self.protocol.vocabulary(dataset.table)
         self._labels = self.protocol.labels(dataset.table).astype(np.int32)
+        self.masks_file: Path | None = None  # where `score` wrote masks
         self._parts: list[Results] = []
         self._uncut = 0
         _ = dataset.image_root  # fail before training, and not after its first epoch
@@ -104,7 +117,7 @@ class Evaluator:
         if len(parts) > 1:
             results = self.protocol.limit(results.take(results.rows.argsort(stable=True)))
         if self.results_file:
-            write_results(Path(self.results_file), results, table)
+            self.masks_file = write_results(Path(self.results_file), results, table)
         if self.model_boxes:
             return Scores({"model_boxes": len(results.rows)}, [])
         has_masks = results.masks is not None and table.regions["mask"].null_count < table.regions.num_rows

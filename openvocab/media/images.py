@@ -5,7 +5,7 @@ import os
 import struct
 import unicodedata
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache, lru_cache
 from pathlib import Path, PurePosixPath
@@ -228,19 +228,37 @@ def _listing(folder: Path, modified: int) -> dict[str, Path]:
 
 
 def locate(root: Path, recorded: str) -> Path | None:
-    """Find the file or folder that a record names, as the longest tail of its path that exists under `root`.
+    """Find the file or folder that a record names: as written, or else as the longest tail of its path under `root`.
+
+    A tail may differ in case, or in how accents are stored. So Cam1/a.jpg leads to cam1/a.jpg, and not to a.jpg.
 
     recorded: may be a path of another computer.
     """
+    if found := as_written(root, recorded):
+        return found
+    parts = PurePosixPath(recorded.replace("\\", "/").lstrip("/")).parts
+    return next(filter(None, (follow(root, parts[start:]) for start in range(len(parts)))), None)
+
+
+def as_written(root: Path, recorded: str) -> Path | None:
+    """Give a recorded path if it exists, either as an absolute one or relative to `root`."""
     path = PurePosixPath(recorded.replace("\\", "/"))
-    parts = path.parts[1:] if path.is_absolute() else path.parts
-    tails = [root.joinpath(*parts[start:]) for start in range(len(parts))]
-    for tail in [*tails, Path(path)] if path.is_absolute() else tails:
-        if tail.exists():
-            return tail
-    for tail in tails:
-        if tail.parent.is_dir():
-            listing = _listing(tail.parent, tail.parent.stat().st_mtime_ns)
-            if found := listing.get(comparable_name(tail.name)):
-                return found
-    return None
+    return root / path if path.name and _exists(root / path) else None
+
+
+def _exists(path: Path) -> bool:
+    """Unlike `Path.exists`, this does not raise on another user's folder or on a name that is too long."""
+    return os.access(path, os.F_OK)
+
+
+def follow(root: Path, parts: Sequence[str]) -> Path | None:
+    """Go down from a folder by these names, in any case. None if one of them is not there."""
+    path = root
+    for part in parts:
+        if _exists(path / part):
+            path /= part
+        elif path.is_dir() and (alike := _listing(path, path.stat().st_mtime_ns).get(comparable_name(part))):
+            path = alike
+        else:
+            return None
+    return path

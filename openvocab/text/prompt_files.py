@@ -6,14 +6,18 @@ from pathlib import Path
 
 from openvocab.errors import UserError
 from openvocab.files import read_json, read_lines, read_rows
-from openvocab.text.typed import split_classes, split_synonyms, typed_vocabulary
+from openvocab.text.typed import THOUSANDS_COMMA, split_classes, split_synonyms, typed_vocabulary
 from openvocab.text.vocabulary import Vocabulary, clean
 
 logger = logging.getLogger(__name__)
 
 _COMMENT = re.compile(r'\s*("?#(?!\d)|```)')  # and Markdown's fences; "#2 pencil" is a prompt
-_NUMBER = re.compile(r"\d+([.,]\d+)?")
-_NUMBERED_LINE = re.compile(r"\s*(?P<number>\d+)(?P<mark>\s*[:,;\t]|[.)]\s|\s)\s*(?P<text>\S.*)")
+_CODE = r"/[mg]/[0-9a-z_]+|n\d{8}"  # the ids of Open Images and WordNet
+_ID = re.compile(rf"\d+([.,]\d+)?|{_CODE}")  # or a count
+_LEADING_CODE = re.compile(rf"^({_CODE})[\s:,;]+")
+_NUMBERED_LINE = re.compile(  # but not "1,000 yen note" or "1:24 model car"
+    rf"\s*(?P<number>\d+)(?!{THOUSANDS_COMMA}|:\d+\b)(?P<mark>\s*[:,;\t]|[.)]\s|\s)\s*(?P<text>\S.*)"
+)
 _BULLET = re.compile(r"^\s*[-*•]\s+")
 # Titles of columns, in lower case and without spaces or underscores.
 _NAME_TITLE = re.compile("(class|classes|category|categories|labels?|objects?|display)(names?)?|names?")
@@ -47,7 +51,9 @@ def _read_json(path: Path) -> Classes:
     content = read_json(path, list[str | list[str]] | dict[str, str | list[str]])
     entries = content.values() if isinstance(content, dict) else content
     groups = [[entry] if isinstance(entry, str) else entry for entry in entries]
-    if isinstance(content, list) or all(key.isdecimal() for key in content):  # ids are not names
+    if isinstance(content, list) or all(
+        key.isdecimal() or re.fullmatch(_CODE, key) for key in content
+    ):  # ids are not names
         return groups, None
     if len(content) == 1 and len(groups[0]) > 1 and _is_title(next(iter(content))):  # {"classes": [...]}
         return [[prompt] for prompt in groups[0]], None
@@ -55,7 +61,7 @@ def _read_json(path: Path) -> Classes:
 
 
 def _read_text(path: Path) -> Classes:
-    lines = [line.strip() for _, line in read_lines(path) if not _COMMENT.match(line)]
+    lines = [_LEADING_CODE.sub("", line.strip()) for _, line in read_lines(path) if not _COMMENT.match(line)]
     if len(lines) == 1:
         return split_classes(lines), None
     first_cells = re.split("[,;\t]", lines[0]) if lines else []
@@ -88,7 +94,7 @@ def _is_title(cell: str) -> bool:
 
 
 def _read_table(path: Path) -> Classes:
-    rows = [(number, [clean(cell) for cell in cells]) for number, cells in read_rows(path, _COMMENT)]
+    rows = [(number, _with_thousands([clean(cell) for cell in cells])) for number, cells in read_rows(path, _COMMENT)]
     header = _header_position(rows)
     titles: list[str] = []
     if header is not None:
@@ -109,7 +115,7 @@ def _read_table(path: Path) -> Classes:
         columns = (prompts or names) + titled(_SYNONYM_TITLE) + beyond_header
     else:
         columns = [at for at in columns if at not in titled(_ID_TITLE)] or columns
-    if header is None and len(rows) == 1 and not _NUMBER.fullmatch(rows[0][1][0]):
+    if header is None and len(rows) == 1 and not _ID.fullmatch(rows[0][1][0]):
         return list(filter(None, map(split_synonyms, rows[0][1]))), None
     own_names = names if prompts else []
     groups = [_prompts_in(cells, columns) or _prompts_in(cells, own_names) for _, cells in rows]
@@ -121,13 +127,24 @@ def _read_table(path: Path) -> Classes:
     return groups, [(_prompts_in(cells, own_names) or group)[0] for (_, cells), group in zip(rows, groups, strict=True)]
 
 
+def _with_thousands(cells: list[str]) -> list[str]:
+    """Rejoin an unquoted "1,000 yen note". No prompt starts with 000, while "1,747 jet" may be an id and a prompt."""
+    joined: list[str] = []
+    for cell in cells:
+        if joined and joined[-1][-1:].isdecimal() and re.match(r"000\b", cell):
+            joined[-1] += f",{cell}"
+        else:
+            joined.append(cell)
+    return joined
+
+
 def _prompts_in(cells: list[str], columns: list[int]) -> list[str]:
     return [prompt for at in columns if at < len(cells) for prompt in split_synonyms(cells[at])]
 
 
 def _text_columns(rows: Rows) -> list[int]:
     """List the columns that hold more than ids or counts, or all of them if none does."""
-    text = {at for _, cells in rows for at, cell in enumerate(cells) if cell and not _NUMBER.fullmatch(cell)}
+    text = {at for _, cells in rows for at, cell in enumerate(cells) if cell and not _ID.fullmatch(cell)}
     return sorted(text or {at for _, cells in rows for at in range(len(cells))})
 
 
@@ -137,10 +154,10 @@ def _header_position(rows: Rows) -> int | None:
         return 0 if len(rows[0][1]) > 1 and all(map(_is_title, rows[0][1])) else None
     for at, (_, cells) in enumerate(rows[:-1][:4]):
         filled = list(filter(None, cells))
-        has_title = any(map(_is_title, filled)) and not any(map(_NUMBER.fullmatch, filled))
+        has_title = any(map(_is_title, filled)) and not any(map(_ID.fullmatch, filled))
         if has_title and (at == 0 or len(filled) > 1):
             return at
         if len(filled) > 1:
-            is_above_ids = all(_NUMBER.fullmatch(below[0]) for _, below in rows[at + 1 :])
-            return at if is_above_ids and not _NUMBER.fullmatch(cells[0]) else None
+            is_above_ids = all(_ID.fullmatch(below[0]) for _, below in rows[at + 1 :])
+            return at if is_above_ids and not _ID.fullmatch(cells[0]) else None
     return None

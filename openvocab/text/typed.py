@@ -11,7 +11,8 @@ from openvocab.text.vocabulary import Prompts, Vocabulary
 
 logger = logging.getLogger(__name__)
 
-_BETWEEN_CLASSES = re.compile(r"[\n;，、；،]|(?<!\d),|,(?!\d{3}\b)")  # not the comma of 1,000
+THOUSANDS_COMMA = r"(?<=\d),\d{3}\b"  # as in 1,000
+_BETWEEN_CLASSES = re.compile(rf"[\n;，、；،]|(?!{THOUSANDS_COMMA}),")
 
 
 def split_synonyms(text: str) -> list[str]:

@@ -8,6 +8,7 @@ from msgspec.structs import asdict, replace
 
 from openvocab.errors import UserError
 from openvocab.files import numbered, read_json, write_json
+from openvocab.outputs import FINETUNING_CONFIG, FINETUNING_REQUEST, check_outputs
 
 logger = logging.getLogger(__name__)
 
@@ -64,16 +65,18 @@ def choose_folder(work_dir: Path | None, request: Request, resume: bool) -> tupl
     folder = work_dir or _default_folder(request, resume)
     if data.is_dir() and folder.resolve().is_relative_to(data.resolve()):
         raise UserError(f"{folder} is inside the dataset, which is never written to. Choose another --work-dir.")
-    if resume and (earlier := read_request(folder)):
-        return folder, earlier
-    if any(any(folder.glob(pattern)) for pattern in _RESULTS):
+    earlier = read_request(folder) if resume else None
+    if not earlier and any(any(folder.glob(pattern)) for pattern in _RESULTS):
         command = "--resume" if (folder / _REQUEST_FILE).exists() else "`openvocab train` on its config, with --resume"
         raise UserError(
             f"{folder} holds the results of an earlier run. Choose another --work-dir, or continue it by {command}."
         )
-    if resume:
+    config = folder / "config.py"
+    if not earlier:  # a run's own config may have been edited
+        check_outputs((config, FINETUNING_CONFIG), (folder / _REQUEST_FILE, FINETUNING_REQUEST), inputs=[request.model])
+    if resume and not earlier:
         logger.warning("There is no such run to resume, so a new one starts in %s.", folder)
-    return folder, None
+    return folder, earlier
 
 
 def _default_folder(request: Request, resume: bool) -> Path:

@@ -14,12 +14,13 @@ from openvocab.apis.finetuning.recipe import finetuning_config, model_settings
 from openvocab.apis.finetuning.report import Outcome, write_report
 from openvocab.apis.opening import absolute_model, open_torch_backend
 from openvocab.data.dataset import open_dataset
-from openvocab.data.discovery import find_splits, with_role
+from openvocab.data.discovery import find_all_splits, readable, with_role
 from openvocab.data.results import read_results
+from openvocab.data.split import role_of
 from openvocab.engine import jobs
 from openvocab.engine.launch import find_launcher
 from openvocab.errors import UserError
-from openvocab.evaluation.evaluator import Evaluator
+from openvocab.evaluation.evaluator import Evaluator, require_boxes
 from openvocab.evaluation.metrics import Scores
 from openvocab.files import atomic_path, read_json
 from openvocab.hardware import choose_device
@@ -110,6 +111,8 @@ def finetune(
     evaluators = [Evaluator(open_dataset(**splits["val"]))]
     if request.check:
         evaluators.append(Evaluator(open_dataset(request.check, request.check_images)))
+    for evaluator in evaluators:
+        require_boxes(evaluator.dataset.table)
 
     is_unchanged = earlier is not None and earlier.epochs == request.epochs and (folder / "config.py").exists()
     config = None if is_unchanged else _build_config(request, splits, scratch)
@@ -190,7 +193,11 @@ def _outcomes(model: str | Path, evaluators: list[Evaluator], size: int | None, 
 
 def choose_splits(data: Path, images: Path | None) -> tuple[dict[str, dict[str, Any]], str]:
     """Give the arguments of the "train" and the "val" dataset, and a sentence on them. A test split is not used."""
-    splits = find_splits(data)
+    splits = find_all_splits(data)
+    for split in splits:
+        if split.missing and role_of(split.name) in ("train", "val"):  # or the other would take its place
+            raise UserError(split.problems[0])
+    splits = readable(splits)
     train, val, test = (with_role(splits, role) for role in ("train", "val", "test"))
     candidates = train or [split for split in splits if split not in val + test] or val or test
     if len(candidates) > 1:

@@ -1,12 +1,13 @@
 """Images with their captions, one at a time, from the forms that such data comes in."""
 
+import hashlib
 import sqlite3
 import tarfile
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from functools import partial
 from itertools import chain, groupby
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 import msgspec
@@ -23,7 +24,7 @@ _CAPTION_COLUMNS = ("caption", "text", "title")
 class Captioned(NamedTuple):
     """An image that has not been read yet, and its captions.
 
-    file: relative to the images' folder.
+    file: relative to the images' folder, or its position among the shards.
     read: gives the image's bytes, or None if it is missing.
     packed: whether it is in a shard, and so not yet in that folder.
     """
@@ -32,6 +33,13 @@ class Captioned(NamedTuple):
     captions: list[str]
     read: Callable[[], bytes | None]
     packed: bool = False
+
+    def stored_name(self, content: bytes) -> str:
+        """Name the image in the images' folder. An unpacked one gets a hash of its bytes, and so replaces no other."""
+        if not self.packed:
+            return self.file
+        path = PurePosixPath(self.file)
+        return str(path.with_stem(f"{path.stem}-{hashlib.sha256(content).hexdigest()[:16]}"))
 
 
 def input_files(path: Path) -> list[Path]:

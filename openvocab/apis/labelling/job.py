@@ -67,7 +67,7 @@ def label(
         for entry, captioned, example in batch:
             entry.records = next(records) if example else []
             if entry.records and captioned.packed:
-                with atomic_path(images / captioned.file) as path:
+                with atomic_path(images / entry.file) as path:
                     path.write_bytes(captioned.read() or b"")
         journal.append(entry for entry, _, _ in batch)
     wait_for_ranks()
@@ -123,6 +123,7 @@ def _load(labeller: Labeller, item: tuple[int, Captioned]) -> tuple[Entry, Capti
     except (UnreadableImage, OSError):
         counts["images corrupt"] += 1
         return entry, captioned, None
+    entry.file = captioned.stored_name(content)
     entry.height, entry.width = image.shape[:2]
     return entry, captioned, Example(image, captions, counts)
 

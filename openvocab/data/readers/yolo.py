@@ -10,12 +10,12 @@ from typing import Any
 
 import yaml
 
-from openvocab.data.listing import Listing, locate_image
+from openvocab.data.listing import Listing
 from openvocab.data.readers import yolo_labels
 from openvocab.data.split import Split, group_by_role, role_of
 from openvocab.errors import UserError
 from openvocab.files import read_lines, read_text
-from openvocab.media.images import is_image_name, locate
+from openvocab.media.images import as_written, is_image_name, locate
 from openvocab.text.vocabulary import clean
 
 _SETTINGS_SUFFIXES = (".yaml", ".yml", ".data")
@@ -46,13 +46,19 @@ class _Settings:
 
 
 def find_splits(listing: Listing) -> list[Split]:
-    """Find the splits that a `data.yaml` or an `obj.data` describes, given the file or its folder."""
+    """Find the splits that a `data.yaml` or an `obj.data` describes, given the file or its folder.
+
+    A folder without YOLO's label files may have labels in another format, so it is left to `find_other_splits`.
+    """
     path = listing.path
-    return _first_described([path] if path.is_file() else path.iterdir(), path)
+    if path.is_file():
+        return _first_described([path], path)
+    splits = _first_described(path.iterdir(), path)
+    return splits if _have_labels(splits) else []
 
 
 def find_other_splits(listing: Listing) -> list[Split]:
-    """Find a dataset whose `data.yaml` is in a subfolder, or which has only a file of class names."""
+    """Find a dataset whose `data.yaml` is in a subfolder or has no labels, or which has only a file of names."""
     if splits := _first_described(listing.files(_SETTINGS_SUFFIXES), listing.path):
         return splits
     files = [
@@ -68,7 +74,12 @@ def find_other_splits(listing: Listing) -> list[Split]:
         if names != lists[longest][: len(names)]:
             raise UserError(f"{file} and {longest} name different classes. Give each one's folder by itself.")
     splits = _splits_by_folder(_Settings([longest], _class_names(longest, lists[longest])), listing.folder)
-    return splits if any(file.suffix.lower() == ".txt" for split in splits for file in split.inputs[1:]) else []
+    return splits if _have_labels(splits) else []
+
+
+def _have_labels(splits: list[Split]) -> bool:
+    files = (file for split in splits for file in split.inputs[1:])
+    return any(file.suffix.lower() == ".txt" and file.name.lower() not in _NAMES_FILES for file in files)
 
 
 def _first_described(files: Iterable[Path], given: Path) -> list[Split]:
@@ -130,7 +141,8 @@ def _described_splits(file: Path, content: dict[str, Any]) -> list[Split]:
         if key in _NOT_SPLITS:
             continue
         entries = [each for each in (value if isinstance(value, list) else [value]) if isinstance(each, str)]
-        found = {entry: _image_files(roots, entry) for entry in entries if not _NO_PATH.fullmatch(entry)}
+        entries = [entry for entry in entries if not _NO_PATH.fullmatch(entry)]
+        found = {entry: _image_files(roots, entry, "roboflow" in content) for entry in entries}
         images[key] = [image for own in found.values() for image in own]
         if images[key] or (found and role_of(key)) or any(re.search(r"images/|\.txt$", entry) for entry in found):
             problems = [
@@ -164,10 +176,12 @@ def _dataset_folder(image_file: Path, roots: list[Path]) -> Path:
     return root or image_file.parent
 
 
-def _entry(roots: list[Path], recorded: str) -> Path | None:
+def _entry(roots: list[Path], recorded: str, is_roboflows: bool) -> Path | None:
+    """Find what an entry names. A path that exists as written comes first, and `path` before the file's folder."""
     # Roboflow writes ../train/images for a folder that is beside the file.
     inner = recorded.replace("\\", "/").removeprefix("../")
-    found = (locate(root, text) for text in (inner, recorded) for root in roots)
+    texts = (inner, recorded) if is_roboflows else (recorded, inner)
+    found = (find(root, text) for find in (as_written, locate) for text in texts for root in reversed(roots))
     # A bare `images` that is left of a longer path holds every split, and not this one.
     return next((path for path in found if path and (path.parent not in roots or _ends_alike(path, inner))), None)
 
@@ -177,9 +191,9 @@ def _ends_alike(path: Path, recorded: str) -> bool:
     return path.name != "images" or len(parts) == 1 or not any(each.is_dir() for each in path.iterdir())
 
 
-def _image_files(roots: list[Path], recorded: str) -> list[Path]:
+def _image_files(roots: list[Path], recorded: str, is_roboflows: bool) -> list[Path]:
     """The images of an entry in the settings: a folder, or a text file that lists them."""
-    entry = roots[-1] if recorded in (".", "./") else _entry(roots, recorded)
+    entry = roots[-1] if recorded in (".", "./") else _entry(roots, recorded, is_roboflows)
     if entry and (entry.is_dir() or is_image_name(entry)):
         return Listing(entry).images
     if not entry or entry.suffix.lower() not in (".txt", ".list", ".part", ""):
@@ -187,5 +201,9 @@ def _image_files(roots: list[Path], recorded: str) -> list[Path]:
     lines = [line.strip() for _, line in read_lines(entry) if not line.startswith("#")]
     if not any(is_image_name(Path(line)) for line in lines):
         return []
-    tops = dict.fromkeys([entry.parent, *roots])
-    return [next(filter(None, (locate_image(top, line) for top in tops)), roots[0] / line) for line in lines]
+    tops = list(dict.fromkeys([entry.parent, *reversed(roots)]))
+    return [_listed_image(tops, line) or roots[0] / line for line in lines]
+
+
+def _listed_image(tops: list[Path], line: str) -> Path | None:
+    return next(filter(None, (find(top, line) for find in (as_written, locate) for top in tops)), None)

@@ -5,11 +5,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from openvocab.data.geometry import polygon_box
-from openvocab.data.listing import follow
 from openvocab.data.readers.builder import Region, TableBuilder
 from openvocab.data.table import AnnotationTable
 from openvocab.files import read_lines
-from openvocab.media.images import comparable_name, locate
+from openvocab.media.images import comparable_name, follow, locate
 
 Pair = tuple[Path, Path | None]  # an image, and its label file if it has one
 

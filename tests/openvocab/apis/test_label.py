@@ -141,7 +141,11 @@ def test_a_shards_names_never_choose_where_we_write(tmp_path, model_file):
                 shard.addfile(member, io.BytesIO(content))
     job.label(tmp_path, tmp_path / "a/b/images", tmp_path / "out.json", str(model_file), region_thr=0, image_thr=0)
     written = sorted(str(path.relative_to(tmp_path)) for path in tmp_path.rglob("*.jpg"))
-    assert written == ["a/b/images/00000/000000.jpg", "a/b/images/00000/000001.jpg", "out.sheet.jpg"]
+    assert [name.partition("-")[0] for name in written] == [
+        "a/b/images/00000/000000",
+        "a/b/images/00000/000001",
+        "out.sheet.jpg",
+    ]
     assert open_dataset(tmp_path / "out.json", tmp_path / "a/b/images").read_image(1).shape == (80, 120, 3)
 
 
