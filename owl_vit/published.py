@@ -22,7 +22,7 @@ _HEADS = ("class_head.", "box_head.", "layer_norm.")
 _DEFAULT_PATCH_SIZES = {"owlvit": 32, "owlv2": 16}
 
 # Its scores are low, so its thresholds are too. docs/labelling.md says how the teacher's were chosen.
-SETTINGS = {"nms_iou": 0.6, "score_thr": 0.1, "teacher_thresholds": [0.08, 0.19, 0.23]}
+SETTINGS = {"nms_iou": 0.6, "score_thr": 0.15, "teacher_thresholds": [0.08, 0.19, 0.23]}
 
 
 def load(source: str) -> SavedModel:

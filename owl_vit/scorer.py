@@ -40,8 +40,8 @@ def box_priors(rows: int, columns: int, device: torch.device) -> Tensor:
 class OwlVitScorer(nn.Module):
     """A `BoxScorer`. On an input of another size than `image_size`, the position embeddings are interpolated.
 
-    Its features are "regions" (B, Q, D) and "region_bias" (B, Q, 1), which are linear in a prompt's embedding and its
-    logit, and "box_offsets" (B, rows, columns, 4).
+    Its features are "patch_tokens" (B, Q, hidden_size), "regions" (B, Q, D), the unit embeddings that prompts are
+    compared with, and "box_offsets" (B, rows, columns, 4).
 
     text_width: D, the width of the text embeddings.
     architecture: the fields of `Architecture`.
@@ -82,11 +82,10 @@ class OwlVitScorer(nn.Module):
         with torch.autocast(images.device.type, enabled=False):
             tokens = self.post_layernorm(tokens.float())
             patches = self.layer_norm(tokens[:, 1:] * tokens[:, :1])
-            scale = functional.elu(self.class_head.logit_scale(patches)) + 1
             regions = self.class_head.dense0(patches)
             return {
-                "regions": regions * (scale / (regions.norm(dim=2, keepdim=True) + 1e-6)),
-                "region_bias": self.class_head.logit_shift(patches) * scale,
+                "patch_tokens": patches,
+                "regions": regions / (regions.norm(dim=2, keepdim=True) + 1e-6),
                 "box_offsets": self.box_head(patches).reshape(-1, height // patch, width // patch, 4),
             }
 
@@ -96,8 +95,11 @@ class OwlVitScorer(nn.Module):
         return box_convert((offsets + priors).sigmoid().flatten(1, 2), "cxcywh", "xyxy")
 
     def logits(self, features: dict[str, Tensor], embeddings: Tensor) -> Tensor:
+        # The shift and the scale are no features, which a backend may compute in bf16: that would bias every score.
         with torch.autocast(embeddings.device.type, enabled=False):
-            return features["regions"] @ embeddings.transpose(1, 2) + features["region_bias"]
+            shift = self.class_head.logit_shift(features["patch_tokens"])
+            scale = functional.elu(self.class_head.logit_scale(features["patch_tokens"])) + 1
+            return (features["regions"] @ embeddings.transpose(1, 2) + shift) * scale
 
     def losses(self, logits: Tensor, boxes: Tensor, batch: Batch) -> dict[str, Tensor]:
         return detection_losses(logits, boxes, batch)

@@ -87,7 +87,7 @@ def test_a_sample_depends_only_on_its_draw_and_an_image_is_decoded_once(patches,
 
 def test_workers_follow_the_plan_and_decode_each_image_once(tmp_path, monkeypatch):
     path = datasets.write_json(tmp_path / "a.json", datasets.detection(tmp_path / "images", ["dog"], count=48))
-    model = SimpleNamespace(settings=SimpleNamespace(input_size=64), trains_masks=False)
+    model = SimpleNamespace(settings=SimpleNamespace(input_size=64, resize="letterbox"), trains_masks=False)
     loader = TrainingLoader(model, {"annotations": path}, 2, 6, num_workers=2, augmentation={"window": 8})
     expected = [[loader.dataset[key].pixels for key in batch] for batch in loader.plan.batches(0, 0, 0, 1)]
 
