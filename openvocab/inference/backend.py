@@ -37,6 +37,9 @@ class Backend:
         """Give the text encoder's tokenizer, if it has one. That may load the encoder."""
         return None
 
+    def check_prompt_count(self, count: int) -> None:
+        """Refuse more prompts than this backend can hold, before they are embedded."""
+
     def fold(self, embeddings: np.ndarray) -> FoldedVocabulary:
         """Turn the (P, width) embeddings of `embed` into the vocabulary that `run` takes."""
         raise NotImplementedError

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from openvocab.text.tokenizer import Tokenizer
 
 FORMAT_VERSION = 2  # version 1 lacks the tokenizer's padding and cleaning, whose defaults are what it had
+MAX_EXPORT_PROMPTS = 10_000  # an export has no "large" graph, and takes about a megabyte for each
 TEXT_ROLES = ("text", "text2")  # the second is there only for a model with two text encoders
 
 
@@ -138,6 +139,13 @@ class GraphBackend(Backend):
                 return self._companion("large", self._scoring_precision, self.device)[0]
             self._write_large(path, self.network.metadata)
         return self._companion("large", self._scoring_precision, self.device)[0] if path.exists() else self._scoring
+
+    def check_prompt_count(self, count: int) -> None:
+        if self._original is None and count > MAX_EXPORT_PROMPTS:
+            raise UserError(
+                f"There are {count:,} prompts, and an export takes at most {MAX_EXPORT_PROMPTS:,}, since its memory "
+                "grows with each. Bake them in with `openvocab export --prompts-file`, or use the model file."
+            )
 
     def fold(self, embeddings: np.ndarray) -> FoldedVocabulary:
         assert self._fold_graph is not None

@@ -127,6 +127,8 @@ class Predictor:
         with self._changing_prompts:
             learned = {**self.learned, **(learned or {})}
             info = self.backend.info
+            if not info.fixed_vocabulary:
+                self.backend.check_prompt_count(len(vocabulary.prompts))
             encode = by_spelling(info.ignores_case) if info.fixed_vocabulary else self.backend.encode
             vocabulary = without_repeats(vocabulary, encode)
             warn_of_unknown_script(unreadable_prompts(self.backend, vocabulary.prompts, learned))

@@ -13,9 +13,11 @@ from openvocab import Detector
 from openvocab.apis.finetuning.job import choose_splits
 from openvocab.apis.inspection import inspect
 from openvocab.apis.labelling.job import label
+from openvocab.apis.opening import open_torch_backend
 from openvocab.data.dataset import open_dataset
 from openvocab.engine import jobs
 from openvocab.errors import UserError
+from openvocab.export.writing import export
 from openvocab.media.depth import to_8_bits
 from openvocab.text.prompt_files import read_prompts
 from tests import datasets
@@ -218,3 +220,9 @@ def test_stream_names_a_damaged_video_after_the_frames_that_decode(tmp_path, sto
         for each in Detector(stored / "export.onnx").stream(path):
             found.append(each)
     assert len(found) > (18 if damage == "hole" else 5)
+
+
+def test_an_export_refuses_more_prompts_than_fit_in_memory(tmp_path, model_file):
+    export(open_torch_backend(model_file, "cpu"), tmp_path / "a.onnx", size=64, standalone=False)
+    with pytest.raises(UserError, match=r"at most 10,000.*Bake them in"):
+        Detector(tmp_path / "a.onnx", [f"thing {number}" for number in range(10_001)])
