@@ -48,8 +48,9 @@ def agreeable(tmp_path_factory, shapes, model_file):
     dataset = {"annotations": str(datasets.write_json(folder / "a.json", content))}
     evaluator = {"results_file": str(folder / "results.json")}
     run_test(folder, shapes, model_file, test_dataloader={"dataset": dataset}, test_evaluator=evaluator)
-    for number, found in enumerate(json.loads((folder / "results.json").read_text())[::23]):
-        content["annotations"].append(found | {"id": 100 + number, "area": 500, "iscrowd": int(number == 3)})
+    boxes, masks = (json.loads((folder / name).read_text())[::23] for name in ("results.json", "results.segm.json"))
+    for number, (box, mask) in enumerate(zip(boxes, masks, strict=True)):
+        content["annotations"].append(box | mask | {"id": 100 + number, "area": 500, "iscrowd": int(number == 3)})
     content["categories"].reverse()
     return datasets.write_json(folder / "b.json", content)
 
