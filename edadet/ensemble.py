@@ -164,7 +164,7 @@ class FoldedEnsemble(FoldedProposalScorer):
         best, columns = padded.topk(labels)
         if score_thr is None:
             ranges = (torch.arange(count, device=best.device) for count in best.shape)
-            pairs = [each.flatten() for each in torch.meshgrid(*ranges, indexing="ij")]
+            pairs = tuple(each.flatten() for each in torch.meshgrid(*ranges, indexing="ij"))
         else:
             bounds = best ** (1 - self.clip_weight)
             # The best pair is always pooled, since not every backend takes an empty tensor.
