@@ -201,3 +201,6 @@ class EdaDet(OpenVocabularyDetector):
 
     def folded(self) -> FoldedEdaDet:
         return FoldedEdaDet(self)
+
+    def folded_proposals(self) -> FoldedEdaDet:
+        return FoldedEdaDet(self, proposals_only=True)

@@ -35,13 +35,21 @@ def fuse_resnet_norms(root: nn.Module) -> None:
 
 
 class FoldedEdaDet(FoldedProposalScorer):
-    """A frozen copy of an `EdaDet`, with its CLIP image tower, from pixels to candidates."""
+    """A frozen copy of an `EdaDet`, with its CLIP image tower, from pixels to candidates.
+
+    proposals_only: leaves out the classifier, so that every proposal answers every prompt with its objectness.
+    """
 
     @torch.no_grad()
-    def __init__(self, model: "EdaDet") -> None:
-        super().__init__(model.classifier, model.extensions, model.background, model.background_embeddings())
-        self.proposer, self.mask_head, self.clip = deepcopy((model.proposer, model.mask_head, model.clip()))
-        self.split, self.objectness_power = model.learned.split, model.objectness_power
+    def __init__(self, model: "EdaDet", proposals_only: bool = False) -> None:
+        if proposals_only:
+            super().__init__(None, nn.ModuleList(), None, None)
+            clip, self.objectness_power = None, 1.0
+        else:
+            super().__init__(model.classifier, model.extensions, model.background, model.background_embeddings())
+            clip, self.objectness_power = model.clip(), model.objectness_power
+        self.proposer, self.mask_head, self.clip = deepcopy((model.proposer, model.mask_head, clip))
+        self.split = model.learned.split
         self.has_dense_path = self.proposer.has_fixed_shapes
         self.eval()
         fuse_resnet_norms(self)

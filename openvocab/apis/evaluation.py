@@ -3,7 +3,7 @@
 import logging
 from pathlib import Path
 
-from openvocab.apis.opening import open_backend
+from openvocab.apis.opening import export_file, open_backend, open_torch_backend
 from openvocab.data.dataset import open_dataset
 from openvocab.data.results import read_results
 from openvocab.evaluation import metrics
@@ -11,6 +11,7 @@ from openvocab.evaluation.evaluator import Evaluator, require_boxes, results_out
 from openvocab.evaluation.metrics import Scores
 from openvocab.evaluation.protocols import choose_protocol
 from openvocab.files import write_json
+from openvocab.inference.backend import Backend
 from openvocab.outputs import METRICS, check_outputs
 
 logger = logging.getLogger(__name__)
@@ -47,9 +48,17 @@ def evaluate(
     elif not dataset.table.regions.num_rows:
         logger.warning("The split has no boxes, so the detections are written, and every metric is -1.")
     evaluator = Evaluator(dataset, protocol, results)
-    backend = open_backend(
-        model, device, precision, engine, convert=len(dataset) >= _IMAGES_WORTH_CONVERTING, size=size
-    )
+    backend: Backend
+    if evaluator.protocol.agnostic and engine in ("auto", "torch") and not export_file(model):
+        backend = open_torch_backend(model, device, precision, proposals=True)
+    else:
+        convert = len(dataset) >= _IMAGES_WORTH_CONVERTING
+        backend = open_backend(model, device, precision, engine, convert=convert, size=size)
+        if evaluator.protocol.agnostic:
+            logger.warning(
+                'An export or a converted model has no proposals, so its detections of "object" are scored. '
+                "For a model's own proposals, give its model file and leave out --engine."
+            )
     scores = evaluator.score([evaluator.detect_all(backend, size)])
     if evaluator.masks_file:
         logger.info("The masks are in %s.", evaluator.masks_file)

@@ -34,9 +34,13 @@ def export_file(model: PathLike) -> Path | None:
 
 
 def open_torch_backend(
-    model: PathLike, device: str | None = None, precision: str = "fp32", cuda_graphs: bool = False
+    model: PathLike,
+    device: str | None = None,
+    precision: str = "fp32",
+    cuda_graphs: bool = False,
+    proposals: bool = False,
 ) -> "TorchBackend":
-    """Load any MODEL but an export into PyTorch. The arguments are as for `open_backend`."""
+    """Load any MODEL but an export into PyTorch. The arguments are as for `open_backend` and `TorchBackend`."""
     named_model(model)  # a wrong name is refused before the slow imports
     from openvocab.hardware import choose_device
     from openvocab.models.loading import load_model
@@ -45,7 +49,7 @@ def open_torch_backend(
     with BUILDING:
         saved = load_model(model)
         detector = saved.build().to(choose_device(device))
-    return TorchBackend(detector, precision, describe(detector, saved.classes, saved.prompts), cuda_graphs)
+    return TorchBackend(detector, precision, describe(detector, saved.classes, saved.prompts), cuda_graphs, proposals)
 
 
 def open_backend(

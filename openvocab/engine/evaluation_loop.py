@@ -128,7 +128,7 @@ class EvaluationLoop(BaseLoop):
 
     def _detect(self) -> None:
         runner, shard = self.runner, self.dataloader
-        backend = TorchBackend(runner.detector, self.precision)
+        backend = TorchBackend(runner.detector, self.precision, proposals=self.evaluator.protocol.agnostic)
         backend.batch_size = shard.batch_size or backend.batch_size
         for index, (row, found) in enumerate(self.evaluator.detect(backend, shard.rows, threads=shard.num_workers)):
             runner.call_hook(f"before_{self.stage}_iter", batch_idx=index, data_batch=row)

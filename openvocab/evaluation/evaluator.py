@@ -13,7 +13,7 @@ from openvocab.data.results import Results, masks_path, write_results
 from openvocab.data.table import AnnotationTable
 from openvocab.errors import UserError
 from openvocab.evaluation.metrics import Scores, score
-from openvocab.evaluation.protocols import SCORE_THR, choose_protocol
+from openvocab.evaluation.protocols import choose_protocol
 from openvocab.files import is_stream
 from openvocab.inference.backend import Backend
 from openvocab.inference.predictor import Predictor
@@ -72,11 +72,12 @@ class Evaluator:
     ) -> Iterator[tuple[int, ImageDetections]]:
         """Yield each row with its detections, and keep them for `take_results`.
 
+        backend: for an `agnostic` protocol, one that was opened for the model's proposals.
         rows: the images, by their positions in the dataset.
         size: the input size, by default the model's.
         threads: how many images are decoded at a time.
         """
-        predictor = Predictor(backend, SCORE_THR, self.protocol.kept, size, backend.info.settings.square)
+        predictor = Predictor(backend, self.protocol.score_thr, self.protocol.kept, size, backend.info.settings.square)
         predictor.set_vocabulary(self.vocabulary)
         inputs = map_ahead(lambda row: predictor.prepare(self.dataset.read_image(row)), rows, max(1, threads))
         for row, found in zip(rows, predictor.detect(inputs), strict=True):

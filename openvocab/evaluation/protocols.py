@@ -10,8 +10,6 @@ from openvocab.data.table import AnnotationTable
 from openvocab.errors import UserError
 from openvocab.text.vocabulary import Vocabulary
 
-SCORE_THR = 0.001
-
 
 @dataclass(frozen=True)
 class Protocol:
@@ -22,7 +20,8 @@ class Protocol:
     per_image, per_class: limits on an image's detections, and on a class's over the whole dataset.
     federated: a class is scored only on the images where it is known to be present or absent.
     open_classes: only base and novel classes are prompted and scored.
-    agnostic: classes are ignored, and recall is reported.
+    agnostic: classes are ignored, and recall is reported. A model that makes proposals is asked for those.
+    score_thr: detections score above it.
     """
 
     name: str
@@ -33,6 +32,7 @@ class Protocol:
     federated: bool = False
     open_classes: bool = False
     agnostic: bool = False
+    score_thr: float = 0.001
 
     def labels(self, table: AnnotationTable) -> np.ndarray:
         """Give the classes that are scored, in ascending order."""
@@ -59,7 +59,7 @@ PROTOCOLS = {
         Protocol("ov-coco", open_classes=True),
         Protocol("lvis", scored=300, per_image=300, federated=True),
         Protocol("lvis-fixed", kept=1000, scored=10_000, per_class=10_000, federated=True),
-        Protocol("proposals", scored=300, agnostic=True),
+        Protocol("proposals", scored=300, agnostic=True, score_thr=0.0),
     )
 }
 

@@ -176,6 +176,13 @@ class OpenVocabularyDetector(BaseModel):
         """Make a copy for inference, which later training leaves alone."""
         raise NotImplementedError
 
+    def folded_proposals(self) -> FoldedDetector:
+        """Make a copy that gives every class-agnostic proposal with its objectness, whatever the prompts.
+
+        It is optional. A detector that makes no proposals gives `folded`, and so its detections of the prompts.
+        """
+        return self.folded()
+
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         return self.loss(batch)
 

@@ -49,6 +49,7 @@ class TorchBackend(Backend):
     Threads take turns at the network, whose modules may keep state during a pass.
 
     cuda_graphs: whether a GPU replays the network and NMS as a CUDA graph for each shape of a batch.
+    proposals: whether to run the model's `folded_proposals`.
     """
 
     def __init__(
@@ -57,11 +58,13 @@ class TorchBackend(Backend):
         precision: str = "fp32",
         info: ModelInfo | None = None,
         cuda_graphs: bool = False,
+        proposals: bool = False,
     ) -> None:
         self.device, self.cuda_graphs = model.device, cuda_graphs
         self.info, self.text_encoder = info or describe(model), model.text_encoder
-        self.network = model.folded()
-        self.has_feature_split = self.network.has_feature_split
+        self.network = model.folded_proposals() if proposals else model.folded()
+        # Cached features are shared by all backends of a model, and those of its proposals are not the usual ones.
+        self.has_feature_split = self.network.has_feature_split and not proposals
         self._running = threading.Lock()
         if cuda_graphs and self.device.type != "cuda":
             raise UserError(
