@@ -62,6 +62,15 @@ def grounding(images_folder):
     return content
 
 
+def cc3m_lite(images_folder):
+    """As YOLO-World's authors released it: COCO's layout, with each box's phrase in `tokens`."""
+    content = detection(images_folder, ["object"])
+    for index, annotation in enumerate(content["annotations"]):
+        annotation["tokens"] = ["a red hat", "Dog", "grass"][index % 3]
+        del annotation["segmentation"]
+    return content
+
+
 def write_data_root(root):
     """Every dataset that a packaged config names."""
     coco_names = [*class_list("ov_coco_base")[:3], *class_list("ov_coco_novel")[:2], "toaster"]
@@ -74,7 +83,7 @@ def write_data_root(root):
     shutil.copy(root / "coco/lvis/lvis_v1_val.json", root / "coco/lvis/lvis_v1_minival_inserted_image_name.json")
     write_json(root / "gqa/final_mixed_train_no_coco.json", grounding(root / "gqa/images"))
     write_json(root / "flickr/final_flickr_separateGT_train.json", grounding(root / "flickr/images"))
-    write_json(root / "cc3m/cc3m_lite.json", grounding(root / "cc3m/images") | {"info": {"model_labelled": True}})
+    write_json(root / "cc3m/cc3m_pseudo_annotations.json", cc3m_lite(root / "cc3m/images"))
 
 
 def as_voc(content, images_folder, folder):

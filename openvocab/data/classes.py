@@ -31,11 +31,27 @@ def select_classes(table: AnnotationTable, classes: str | list[str]) -> Annotati
 
     classes: "base", "novel", "base+novel", or a list of names.
     """
+    return table.take_classes(_labels_of(table, classes, "classes"))
+
+
+def rows_with_classes(table: AnnotationTable, classes: str | list[str]) -> np.ndarray:
+    """Give the rows of the images that have a region of any of `classes`, be it a crowd.
+
+    classes: as for `select_classes`.
+    """
+    is_wanted = np.isin(table.labels, _labels_of(table, classes, "images_with"))
+    if not is_wanted.any():
+        raise UserError(f"`images_with` is {classes!r}, and no image of {table.source} has such a box. Set it to None.")
+    return np.unique(table.regions["image"].to_numpy()[is_wanted])
+
+
+def _labels_of(table: AnnotationTable, classes: str | list[str], option: str) -> np.ndarray:
+    """The labels that the value of a dataset's `option` names, in ascending order."""
     if isinstance(classes, str):
         groups = dict(zip(("base", "novel"), base_and_novel(table), strict=True))
         if not set(classes.split("+")) <= groups.keys():
-            raise UserError(f'`classes` is {classes!r}. Use "base", "novel", "base+novel" or a list of names.')
-        return table.take_classes(np.sort(np.concatenate([groups[group] for group in classes.split("+")])))
+            raise UserError(f'`{option}` is {classes!r}. Use "base", "novel", "base+novel" or a list of names.')
+        return np.sort(np.concatenate([groups[group] for group in classes.split("+")]))
     if unknown := set(classes) - set(table.names):
         raise UserError(f"{table.source} has no class named {sorted(unknown)[0]!r}.")
-    return table.take_classes(np.flatnonzero(np.isin(table.names, classes)))
+    return np.flatnonzero(np.isin(table.names, classes))

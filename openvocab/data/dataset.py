@@ -11,7 +11,7 @@ from urllib.parse import unquote
 
 import numpy as np
 
-from openvocab.data.classes import select_classes
+from openvocab.data.classes import rows_with_classes, select_classes
 from openvocab.data.discovery import choose_split, find_all_splits
 from openvocab.data.model_boxes import add_model_boxes
 from openvocab.data.split import Split
@@ -126,6 +126,8 @@ def open_dataset(
     part: tuple[float, float] | None = None,
     max_images: int | None = None,
     model_boxes: Sequence[dict[str, Any]] = (),
+    images_with: str | list[str] | None = None,
+    federated: bool = True,
 ) -> RegionTextDataset:
     """Open a dataset, and refuse one that has faulty records. Configs call this as `RegionTextDataset`.
 
@@ -136,6 +138,8 @@ def open_dataset(
     part: keeps this range of a fixed shuffle of the images. (0, 0.8) and (0.8, 1) make two splits of one.
     max_images: keeps only the first images.
     model_boxes: for each results file whose detections are added, the arguments of `add_model_boxes`.
+    images_with: keeps only the images on which the file has a box of these classes, which are given as `classes` is.
+    federated: False ignores LVIS's lists, so that every class without a box on an image is a negative there.
     """
     chosen = choose_split(find_all_splits(data_path(annotations)), split)
     dataset = RegionTextDataset.of(chosen, images)
@@ -145,10 +149,15 @@ def open_dataset(
         raise UserError(table.faults.messages[0] + (others if table.faults.count > 1 else ""))
     for problem in (*chosen.problems, *table.describe_warnings()):
         logger.warning(problem)
+    kept_rows = None if images_with is None else rows_with_classes(table, images_with)
     if classes is not None:
         table = select_classes(table, classes)
     for arguments in model_boxes:
         table = add_model_boxes(table, **arguments)
+    if kept_rows is not None:  # only now, since a results file may have boxes on the other images
+        table = table.take_images(kept_rows)
+    if not federated and table.kind == "federated":
+        table = replace(table, kind="detection")
     if part is not None:
         start, stop = (round(share * len(table)) for share in part)
         table = table.take_images(np.sort(np.random.RandomState(0).permutation(len(table))[start:stop]))

@@ -15,7 +15,7 @@ from openvocab.files import atomic_path, cache_path, digest, file_stamp
 
 logger = logging.getLogger(__name__)
 
-_CACHE_VERSION = 2
+_CACHE_VERSION = 3
 _ROLES = {
     **dict.fromkeys(["train", "training", "trainval"], "train"),
     **dict.fromkeys(["val", "valid", "validation", "minival"], "val"),

@@ -11,11 +11,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from openvocab.data.class_prompts import prompts_of_name
+
 Columns = Mapping[str, Any]
 
 # detection: every class is labelled on every image.
 # federated: each image lists the classes known to be absent, as in LVIS.
-# grounding: the classes are the phrases of captions.
+# grounding: the classes are phrases, each labelled only on the images whose captions have it.
 Kind = Literal["detection", "federated", "grounding"]
 
 _LABELS = pa.list_(pa.int32())
@@ -82,10 +84,11 @@ class AnnotationTable:
         regions: needs image, label and box.
         """
         names = classes["name"]
+        prompts = classes.get("prompts") or [prompts_of_name(name) for name in names]
         class_columns = {
             "id": pa.array(classes.get("id", range(len(names)))),
             "name": pa.array(names, pa.string()),
-            "prompts": pa.array(classes.get("prompts") or [[name] for name in names], pa.list_(pa.string())),
+            "prompts": pa.array(prompts, pa.list_(pa.string())),
             "frequency": _column(classes, "frequency", pa.string(), len(names)),
             "novel": _column(classes, "novel", pa.bool_(), len(names)),
         }

@@ -1,4 +1,4 @@
-"""COCO's JSON and its relatives: Objects365, LVIS, MDETR's grounding files, and Roboflow's and CVAT's exports."""
+"""COCO's JSON and its relatives: Objects365, LVIS, GoldG, CC3M-Lite, and Roboflow's and CVAT's exports."""
 
 import mmap
 import re
@@ -13,6 +13,7 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
+from openvocab.data.class_prompts import prompts_of_name
 from openvocab.data.geometry import rotated_box
 from openvocab.data.listing import Listing
 from openvocab.data.records import IdIndex, decode_chunks, id_column, plain_id
@@ -68,6 +69,7 @@ class _Annotation(msgspec.Struct, gc=False):
     attributes: _Attributes | list[object] | str | None = None
     segmentation: msgspec.Raw = msgspec.Raw(b"null")
     tokens_positive: list[tuple[int, int]] | None = None
+    tokens: object = None  # in CC3M-Lite, the phrase itself
 
 
 class _File(msgspec.Struct):
@@ -174,9 +176,16 @@ def read(path: Path) -> AnnotationTable:
 def _kind(file: _File) -> Kind:
     if any(image.neg_category_ids is not None for image in file.images):
         return "federated"
+    if _is_cc3m_lite(file):
+        return "grounding"
     has_captions = any(image.caption is not None for image in file.images)
     has_spans = any(b'"tokens_positive"' in bytes(text) for text in file.annotations[:1])
     return "grounding" if has_captions and (has_spans or not file.annotations) else "detection"
+
+
+def _is_cc3m_lite(file: _File) -> bool:
+    """YOLO-World's model-labelled files give a box's phrase as the string `tokens`. Their categories mean nothing."""
+    return any(re.search(rb'"tokens"\s*:\s*"', bytes(text)) for text in file.annotations[:1])
 
 
 def _file_name(image: _Image) -> str:
@@ -197,7 +206,7 @@ def _class_columns(categories: list[_Category]) -> dict[str, Any]:
         "id": id_column([category.id for category in categories]),
         "name": names,
         "prompts": [
-            prompts_of_synonyms(category.synonyms or []) or [name]
+            prompts_of_synonyms(category.synonyms or []) or prompts_of_name(name)
             for category, name in zip(categories, names, strict=True)
         ],
         "frequency": [category.frequency for category in categories],
@@ -224,7 +233,7 @@ def _read_regions(
         faults.add(f"{path}: annotations[{position}]: {reason}.", lost_boxes=1)
 
     rows = IdIndex([image.id for image in file.images])
-    pseudo = isinstance(file.info, dict) and bool(file.info.get("model_labelled"))
+    pseudo = _is_cc3m_lite(file) or (isinstance(file.info, dict) and bool(file.info.get("model_labelled")))
     marks_masks_as_crowds = _marks_masks_as_crowds(file)
     chunks: list[pa.Table] = []
     for positions, records in decode_chunks(file.annotations, _Annotation, report):
@@ -245,7 +254,11 @@ def _read_regions(
         areas = np.array([record.area for record in records], np.float64)
         sound = (owners >= 0) & (classes >= 0) & np.isfinite(boxes).all(1)
         for at in np.flatnonzero(~sound):
-            report(positions[at], _why_faulty(records[at], owners[at], classes[at], phrases is not None))
+            if phrases is not None and owners[at] >= 0 and _has_empty_phrase(records[at]):
+                faults.warn("Boxes with an empty phrase, which are skipped", f"annotations[{positions[at]}]")
+                faults.lost_boxes += 1
+            else:
+                report(positions[at], _why_faulty(records[at], owners[at], classes[at], phrases is not None))
         columns = {
             "image": owners,
             "label": classes,
@@ -281,11 +294,18 @@ def _undo_export_habits(record: _Annotation, marks_masks_as_crowds: bool) -> Non
 
 
 def _phrase(record: _Annotation, image: _Image) -> str:
-    """The text of a box's spans, or "" if they don't lie in its caption."""
+    """A box's `tokens`, or else the text of its spans, which is "" if they don't lie in its caption."""
+    if isinstance(record.tokens, str):
+        return clean(record.tokens).lower()
     caption, spans = image.caption or "", sorted(record.tokens_positive or [])
     if not all(0 <= start < end <= len(caption) for start, end in spans):
         return ""
     return clean(" ".join(caption[start:end] for start, end in spans)).lower()
+
+
+def _has_empty_phrase(record: _Annotation) -> bool:
+    """MDETR's generator leaves some boxes without spans."""
+    return not record.tokens.strip() if isinstance(record.tokens, str) else record.tokens_positive == []
 
 
 def _why_faulty(record: _Annotation, row: int, label: int, grounding: bool) -> str:
@@ -293,6 +313,8 @@ def _why_faulty(record: _Annotation, row: int, label: int, grounding: bool) -> s
         return f"the image id {record.image_id} is not in `images`"
     if label >= 0:
         return f"the box {list(record.bbox)} is not finite"
+    if grounding and record.tokens_positive is None:
+        return "the box has no phrase, in `tokens_positive` or in `tokens`"
     if grounding:
-        return f"the spans {record.tokens_positive} are empty or outside the caption of image {record.image_id}"
+        return f"the spans {record.tokens_positive} are blank or outside the caption of image {record.image_id}"
     return f"the category id {record.category_id} is not in `categories`"

@@ -122,6 +122,33 @@ def test_grounding_phrases_are_their_spans(tmp_path):
         open_dataset(datasets.write_json(tmp_path / "a.json", content))
 
 
+def test_a_box_without_spans_is_skipped_and_counted(tmp_path, caplog):
+    content = datasets.grounding(tmp_path / "images")
+    content["annotations"][0]["tokens_positive"] = content["annotations"][4]["tokens_positive"] = []
+    table = open_dataset(datasets.write_json(tmp_path / "a.json", content)).table
+    assert [table.names[label] for label in table.labels[:4]] == ["dog0", "grass", "red hat", "grass"]
+    assert len(table.labels) == 10
+    assert "skipped: 2. The first is at annotations[0]" in caplog.text
+
+
+def test_cc3m_lite_s_phrases_are_its_tokens_and_are_model_labelled(tmp_path):
+    table = open_dataset(datasets.write_json(tmp_path / "a.json", datasets.cc3m_lite(tmp_path / "images"))).table
+    assert table.kind == "grounding"
+    assert [table.names[label] for label in table.labels] == ["a red hat", "dog", "grass"] * 4
+    assert all(table.regions["pseudo"].to_pylist())
+
+
+def test_only_the_names_of_objects365_are_split_at_a_slash(tmp_path):
+    from mmdet.datasets import Objects365V1Dataset
+
+    theirs = [name.strip() for name in Objects365V1Dataset.METAINFO["classes"]]
+    own = ["N/A", "1/2 inch", "on/off switch"]
+    content = datasets.detection(tmp_path / "images", theirs + own)
+    table = open_dataset(datasets.write_json(tmp_path / "a.json", content)).table
+    assert table.names == theirs + own
+    assert table.classes["prompts"].to_pylist() == [name.split("/") for name in theirs] + [[name] for name in own]
+
+
 def test_base_classes_leave_no_trace_of_the_novel_ones(tmp_path):
     path = datasets.write_json(tmp_path / "lvis.json", datasets.federated(tmp_path / "train2017"))
     whole, base = open_dataset(path).table, open_dataset(path, classes="base").table
