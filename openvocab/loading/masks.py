@@ -1,5 +1,7 @@
 """Instance masks as training targets."""
 
+from typing import NamedTuple
+
 import cv2
 import numpy as np
 from pycocotools import mask as rle
@@ -8,6 +10,15 @@ from openvocab.data.masks import Mask, encode_mask
 from openvocab.loading.mosaic import Placement
 
 MASK_STRIDE = 4
+
+
+class TileMask(NamedTuple):
+    """A region's mask before it is drawn. The fields are the first arguments of `place_mask`."""
+
+    mask: Mask
+    image_size: tuple[int, int]
+    placement: Placement
+    box: np.ndarray
 
 
 def place_mask(

@@ -111,3 +111,10 @@ def move_boxes(
     short, long = np.minimum(width, height), np.maximum(width, height)
     in_view = width * height > _MIN_VISIBLE_SHARE * whole_width * whole_height
     return visible.reshape(-1, 4), in_view & (short > _MIN_SIDE) & (long < _MAX_ASPECT * short)
+
+
+def mirror_boxes(boxes: np.ndarray, width: int) -> np.ndarray:
+    """Give (N, 4) xyxy boxes as they lie after a horizontal flip of an image of this width."""
+    mirrored = boxes.copy()
+    mirrored[:, 0::2] = width - boxes[:, 2::-2]
+    return mirrored

@@ -8,7 +8,7 @@ import numpy as np
 from openvocab.data.dataset import Tile
 from openvocab.data.masks import parse_mask
 from openvocab.data.table import AnnotationTable
-from openvocab.loading.masks import MASK_STRIDE, place_mask
+from openvocab.loading.masks import MASK_STRIDE, TileMask, place_mask
 from openvocab.loading.mosaic import Placement, move_boxes
 
 
@@ -27,6 +27,13 @@ class Regions(NamedTuple):
     labels: np.ndarray
     pseudo: np.ndarray
     masks: dict[int, np.ndarray]
+
+
+def join_regions(first: Regions, second: Regions) -> Regions:
+    """Put the regions of `second` after those of `first`."""
+    boxes, datasets, labels, pseudo = (np.concatenate(pair) for pair in zip(first[:4], second[:4], strict=True))
+    later_masks = {len(first.boxes) + at: mask for at, mask in second.masks.items()}
+    return Regions(boxes, datasets, labels, pseudo, first.masks | later_masks)
 
 
 class Mosaic(NamedTuple):
@@ -68,13 +75,18 @@ class RegionPlacer:
         self.usable = [usable_regions(table) for table in tables]
         self._pseudo = [table.regions["pseudo"].to_numpy() for table in tables]
 
-    def place(self, tiles: Sequence[Tile], placements: Sequence[Placement]) -> Regions:
+    def place(
+        self, tiles: Sequence[Tile], placements: Sequence[Placement], needs_outlines: bool = False
+    ) -> tuple[Regions, dict[int, TileMask]]:
         """Move the tiles' regions into the sample, and keep those of which enough is in view.
 
         tiles, placements: the images in view, which may be none, and where each went.
+        needs_outlines: whether to read the masks even if none is drawn.
+        Gives the regions, and the undrawn masks that were read, by their region's index.
         """
         if not tiles:
-            return Regions(np.empty((0, 4), np.float32), np.empty(0, int), np.empty(0, int), np.empty(0, bool), {})
+            no_indices = np.empty(0, int)
+            return Regions(np.empty((0, 4), np.float32), no_indices, no_indices, np.empty(0, bool), {}), {}
         annotated = [self._annotations(tile) for tile in tiles]
         rows, xywh, labels, pseudo, usable = map(np.concatenate, zip(*annotated, strict=True))
         owners = np.arange(len(tiles)).repeat([len(columns[0]) for columns in annotated])
@@ -85,16 +97,18 @@ class RegionPlacer:
         boxes, owners = boxes[keep], owners[keep]
         datasets = np.array([dataset for dataset, _ in tiles])[owners]
 
-        masks = {}
-        if self.masks or self.refit_boxes:
+        outlines, masks = {}, {}
+        draws_masks = self.masks or self.refit_boxes
+        if draws_masks or needs_outlines:
             for at, (dataset, row, owner) in enumerate(zip(datasets, rows[keep], owners, strict=True)):
                 if mask := parse_mask(self.tables[dataset].regions["mask"][row].as_py()):
-                    masks[at], fitted = place_mask(
-                        mask, sizes[owner], placements[owner], boxes[at], self.size, self.mask_stride
-                    )
-                    if self.refit_boxes and fitted is not None:
-                        boxes[at] = fitted
-        return Regions(boxes.astype(np.float32), datasets, labels[keep], pseudo[keep], masks)
+                    outlines[at] = TileMask(mask, sizes[owner], placements[owner], boxes[at].copy())
+        if draws_masks:
+            for at, outline in outlines.items():
+                masks[at], fitted = place_mask(*outline, self.size, self.mask_stride)
+                if self.refit_boxes and fitted is not None:
+                    boxes[at] = fitted
+        return Regions(boxes.astype(np.float32), datasets, labels[keep], pseudo[keep], masks), outlines
 
     def _annotations(self, tile: Tile) -> tuple[np.ndarray, ...]:
         """An image's regions: their rows in its table, xywh, labels, whether pseudo, and whether usable."""

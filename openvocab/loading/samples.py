@@ -1,5 +1,6 @@
 """Training samples: mosaics of one or more datasets, each with its own vocabulary."""
 
+import logging
 from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,13 +15,16 @@ from openvocab.data.table import AnnotationTable
 from openvocab.errors import UserError
 from openvocab.inference.info import Resize
 from openvocab.loading.colour import colour_matrix
+from openvocab.loading.copy_paste import copy_paste
 from openvocab.loading.image_cache import ImageCache
 from openvocab.loading.masks import MASK_STRIDE
-from openvocab.loading.mosaic import compose
+from openvocab.loading.mosaic import compose, mirror_boxes
 from openvocab.loading.online_vocabulary import OnlineVocabulary
 from openvocab.loading.order import WINDOW, SampleKey, TileOrder
-from openvocab.loading.regions import Mosaic, RegionPlacer
+from openvocab.loading.regions import Mosaic, RegionPlacer, join_regions
 from openvocab.media.images import UnreadableImage
+
+logger = logging.getLogger(__name__)
 
 _MAX_REFETCH = 1000
 _REFETCH_IN_WINDOW = 10  # the first replacements come from images that are decoded already
@@ -31,12 +35,13 @@ class Augmentation:
     """The settings of the built-in augmentations.
 
     mosaic: whether a sample is made of four images.
-    mosaic_off_epochs: the last epochs, in which samples are single images.
+    mosaic_off_epochs: the last epochs, in which samples are single images, without `copy_paste`.
     window: tiles come from a window of up to this many images; None draws them independently, and decodes all four.
     scale, translate: see `compose`.
     flip, mixup: the probabilities of a horizontal flip, and of blending two mosaics.
     hsv: see `colour_matrix`.
     refit_boxes: a box with a mask becomes the box of what is visible of the mask.
+    copy_paste: the share of the objects with a mask that are copied to their mirror position; see `copy_paste`.
     """
 
     mosaic: bool = True
@@ -48,6 +53,11 @@ class Augmentation:
     mixup: float = 0.0
     hsv: tuple[float, float, float] = (0.015, 0.7, 0.4)
     refit_boxes: bool = False
+    copy_paste: float = 0.0
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.copy_paste <= 1:
+            raise UserError(f"`copy_paste` is {self.copy_paste}. It is a share of the objects, from 0 to 1.")
 
     @property
     def tiles(self) -> float:
@@ -106,6 +116,8 @@ class TrainingSamples:
         self._placer = RegionPlacer(tables, size, masks, augmentation.refit_boxes, 1 if pipeline else MASK_STRIDE)
         for dataset, usable in zip(datasets, self._placer.usable, strict=True):
             _check_trainable(dataset, usable, masks)
+        if augmentation.copy_paste and all(each.regions["mask"].null_count == len(each.labels) for each in tables):
+            logger.warning("`copy_paste` copies objects by their masks, and no dataset has any. Set it to 0.")
         self.vocabulary = OnlineVocabulary(tables, vocabulary_size, synonyms, min_negative_count)
         self._rows = [np.repeat(np.arange(len(table), dtype=np.int32), _repeats(table, balance)) for table in tables]
         self._ends = list(accumulate(len(rows) for rows in self._rows))
@@ -188,22 +200,31 @@ class TrainingSamples:
     def _mosaic(self, key: SampleKey, random: np.random.Generator) -> Mosaic:
         """One image, a mosaic of four, or a MixUp of two mosaics."""
         settings, count = self.augmentation, 1
-        if settings.mosaic and key.epochs_left > settings.mosaic_off_epochs:
+        is_late = key.epochs_left <= settings.mosaic_off_epochs
+        if settings.mosaic and not is_late:
             count = 8 if random.random() < settings.mixup else 4
         tiles, images, skipped = self.read_tiles(key, count)
 
-        view = self.size, settings.scale, settings.translate, random, self.cache.resize
-        pixels, placements = compose(images[:4], *view)
+        copied_share = 0.0 if is_late else settings.copy_paste
+        mosaic = self._compose(tiles[:4], images[:4], copied_share, random)
         if count == 8:
-            other_pixels, other_placements = compose(images[4:], *view)
-            share = random.beta(32, 32)
-            pixels = cv2.addWeighted(pixels, share, other_pixels, 1 - share, 0)
-            placements += other_placements
+            other = self._compose(tiles[4:], images[4:], copied_share, random)
+            mosaic = _blended(mosaic, other, random.beta(32, 32))
+        return mosaic._replace(skipped=skipped)
 
+    def _compose(
+        self, tiles: list[Tile], images: list[np.ndarray | None], copied_share: float, random: np.random.Generator
+    ) -> Mosaic:
+        """Lay out one image or four with their regions, and then apply `copy_paste` with `copied_share`."""
+        settings = self.augmentation
+        pixels, placements = compose(images, self.size, settings.scale, settings.translate, random, self.cache.resize)
         shown = [tile for tile, placement in zip(tiles, placements, strict=True) if placement]
         placed = [placement for placement in placements if placement]
+        regions, outlines = self._placer.place(shown, placed, needs_outlines=copied_share > 0)
+        if copied_share:
+            regions = copy_paste(pixels, regions, outlines, copied_share, random)
         tile_boxes = np.array([placement.area for placement in placed], np.float32).reshape(-1, 4)
-        return Mosaic(pixels, self._placer.place(shown, placed), shown, tile_boxes, skipped)
+        return Mosaic(pixels, regions, shown, tile_boxes, [])
 
     def _with_vocabulary(self, mosaic: Mosaic, random: np.random.Generator) -> Sample:
         """Draw the prompts, and leave out the regions whose class found no room among them."""
@@ -251,15 +272,21 @@ def _repeats(table: AnnotationTable, threshold: float) -> np.ndarray:
     return repeats
 
 
-def _mirrored(sample: Sample) -> Sample:
-    def mirror(boxes: np.ndarray) -> np.ndarray:
-        mirrored = boxes.copy()
-        mirrored[:, 0::2] = sample.pixels.shape[1] - boxes[:, 2::-2]
-        return mirrored
+def _blended(first: Mosaic, second: Mosaic, share: float) -> Mosaic:
+    """The MixUp of two mosaics, in which the first has the weight `share`."""
+    return first._replace(
+        pixels=cv2.addWeighted(first.pixels, share, second.pixels, 1 - share, 0),
+        regions=join_regions(first.regions, second.regions),
+        tiles=first.tiles + second.tiles,
+        tile_boxes=np.concatenate([first.tile_boxes, second.tile_boxes]),
+    )
 
+
+def _mirrored(sample: Sample) -> Sample:
+    width = sample.pixels.shape[1]
     return sample._replace(
         pixels=cv2.flip(sample.pixels, 1, sample.pixels),
-        boxes=mirror(sample.boxes),
-        tile_boxes=mirror(sample.tile_boxes),
+        boxes=mirror_boxes(sample.boxes, width),
+        tile_boxes=mirror_boxes(sample.tile_boxes, width),
         masks=None if sample.masks is None else sample.masks[:, :, ::-1],
     )
