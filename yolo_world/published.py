@@ -24,7 +24,7 @@ SIZES = {
     80: (1.0, 1.25, 512),
     96: (1.0, 1.5, 512),
 }
-_CLIP_MODELS = {512: "ViT-B-32-quickgelu", 768: "ViT-L-14-quickgelu"}
+_CLIP_MODELS = {512: "ViT-B-32-quickgelu", 768: "ViT-L-14-336-quickgelu"}
 _TOWER = "backbone.text_model.model."
 _TOWER_NAMES = {
     "text_model.": "",

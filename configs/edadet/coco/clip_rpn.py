@@ -5,4 +5,4 @@ model = dict(
     proposer=dict(_delete_=True, type="AnchorProposer", backbone=_base_.model.proposer.backbone),
     classifier=dict(_delete_=True, type="CropClassifier"),
 )
-test_dataloader, test_evaluator = dict(dataset=_base_.coco_val), dict(protocol="ov-coco")
+test_dataloader, test_evaluator = dict(dataset=_base_.ov_coco_val), dict(protocol="ov-coco")

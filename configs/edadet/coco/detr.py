@@ -7,8 +7,8 @@ model = dict(
     classifier=dict(_delete_=True, type="ObjectClassifier"),
     background=None,
 )
-train_dataloader = dict(dataset=dict(**_base_.coco_train, classes="base"))
-val_dataloader = test_dataloader = dict(dataset=_base_.coco_val)
+train_dataloader = dict(dataset=_base_.ov_coco_train)
+val_dataloader = test_dataloader = dict(dataset=_base_.ov_coco_val)
 val_evaluator = test_evaluator = dict(protocol="ov-coco")
 train_cfg = dict(max_epochs=50, val_interval=5)
 optim_wrapper = dict(paramwise_cfg=dict(custom_keys=dict(learned=dict(lr_mult=10))))

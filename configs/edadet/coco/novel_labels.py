@@ -1,4 +1,4 @@
 # Testing EdaDet with this writes its detections on the training images, for self_training.py.
 _base_ = "edadet.py"
-test_dataloader = dict(dataset=_base_.coco_train)
+test_dataloader = dict(dataset=dict(**_base_.coco_train, images_with="base"))
 test_evaluator = dict(results_file="work_dirs/coco_novel_labels.json")

@@ -7,8 +7,8 @@ model = dict(
     classifier=None,
     background=None,
 )
-train_dataloader = dict(dataset=dict(**_base_.coco_train, classes="base"))
-val_dataloader, val_evaluator = dict(dataset=_base_.coco_val), dict(protocol="proposals")
+train_dataloader = dict(dataset=_base_.ov_coco_train)
+val_dataloader, val_evaluator = dict(dataset=_base_.ov_coco_val), dict(protocol="proposals")
 test_dataloader = dict(dataset=train_dataloader["dataset"])
 test_evaluator = dict(
     protocol="proposals", results_file="work_dirs/coco_rpn/boxes.json", model_boxes=dict(score_thr=0.98)

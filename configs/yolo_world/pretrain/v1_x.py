@@ -1,2 +1,2 @@
-_base_ = "v1_l.py"
+_base_ = "v1_l_cc3m.py"
 model = dict(backbone=dict(widen_factor=1.25))

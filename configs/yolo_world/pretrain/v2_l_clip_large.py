@@ -1,2 +1,2 @@
 _base_ = "v2_l.py"
-model = dict(text_encoder=dict(name="ViT-L-14-quickgelu", dim=768))
+model = dict(text_encoder=dict(name="ViT-L-14-336-quickgelu", dim=768))
