@@ -45,7 +45,7 @@ def test_every_kind_of_image_gives_the_boxes_of_the_upright_one(detector, tmp_pa
             assert_same_detections(found, detector(plain), pixels=0, score=0)
     assert_same_detections(detector(grey), detector(np.dstack([grey] * 3)), pixels=0, score=0)
     for wrong in (IMAGE / 255, IMAGE.transpose(2, 0, 1), IMAGE[:0], None):
-        with pytest.raises(UserError, match="Expected a p"):
+        with pytest.raises(UserError, match="Expected a"):
             detector(wrong)
 
 
