@@ -77,7 +77,7 @@ def small_configs(monkeypatch):
 
 
 def test_the_readmes_commands_run(users_folder, small_configs, cli, monkeypatch):
-    save_lively(users_folder / "edadet-zero", edadet_config())
+    save_lively(users_folder / "edadet-owl", edadet_config())
     datasets.write_data_root(users_folder / "data")
     lines = re.findall(r"^    ((?:openvocab|python|torchrun) .*)$", PAGES[0].read_text(encoding="utf-8"), re.M)
     assert len(lines) >= 3

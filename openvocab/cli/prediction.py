@@ -14,7 +14,9 @@ def add_commands(commands: Commands) -> None:
     add_prompts(parser).add_argument("--caption", metavar="T", help="find this sentence's noun phrases")
     parser.add_argument("--out", metavar="F.jsonl", type=Path, help="default: standard output")
     parser.add_argument("--save-dir", metavar="D", type=Path, help="write annotated images and videos here")
-    parser.add_argument("--maps", action="store_true", help="save each image's dense class map there too, if it has one")
+    parser.add_argument(
+        "--maps", action="store_true", help="save each image's dense class map there too, if it has one"
+    )
     parser.add_argument("--score-thr", metavar="X", type=float, help="default: the model's")
     parser.add_argument("--max-detections", metavar="N", type=int, default=300)
     add_size(parser)
