@@ -105,7 +105,7 @@ class EnsembledEdaDet(OpenVocabularyDetector):
             features = self._cache.of_batch(self._extract_features, batch)
         own, dense = self.text_encoder.split(self.learned.split(self.embeddings(batch).float()))
         with torch.autocast(self.device.type, enabled=False):
-            logits = self.scorer.logits(features, own.classes) + own.bias[:, None]
+            logits = self.scorer.logits(features, own.with_offset(self.scorer.offset_gain)) + own.bias[:, None]
             losses = self.scorer.losses(logits, self.scorer.boxes(features), batch)
             classes = training_classes(
                 dense, batch.blank, self.classifier.temperature, self.background, self._training_background
@@ -141,7 +141,8 @@ class FoldedEnsemble(FoldedProposalScorer):
 
     def fold(self, embeddings: Tensor) -> dict[str, Tensor]:
         own, dense = self.split_pair(self.split(embeddings[None]))
-        return self.fold_classes(dense) | {"scorer_weight": own.classes, "scorer_bias": own.bias}
+        weight = own.with_offset(self.scorer.offset_gain)
+        return self.fold_classes(dense) | {"scorer_weight": weight, "scorer_bias": own.bias}
 
     def extract_features(self, pixels: Tensor) -> Features:
         images = as_images(pixels)

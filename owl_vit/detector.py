@@ -54,7 +54,7 @@ class OwlVit(OpenVocabularyDetector):
             features = self._cache.of_batch(self.scorer.extract_features, batch)
         embeddings = self.embeddings(batch).float()
         with torch.autocast(self.device.type, enabled=False):
-            weights = classifier_weights(self.learned.split(embeddings))
+            weights = classifier_weights(self.scorer, self.learned.split(embeddings))
             logits = prompt_logits(self.scorer, self.extensions, features, weights)
             return detection_losses(logits, self.scorer.boxes(features), batch)
 

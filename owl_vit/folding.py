@@ -32,7 +32,7 @@ class FoldedOwlVit(FoldedDetector):
         self.scorer.set_precision(dtype)
 
     def fold(self, embeddings: Tensor) -> dict[str, Tensor]:
-        return classifier_weights(self.split(embeddings[None]))
+        return classifier_weights(self.scorer, self.split(embeddings[None]))
 
     def extract_features(self, pixels: Tensor) -> dict[str, Tensor]:
         return self.scorer.extract_features(pixels.permute(0, 3, 1, 2).float().flip(1) / 255)

@@ -6,18 +6,16 @@ from torch import Tensor, nn
 from openvocab.models.box_scorer import BoxScorer
 from openvocab.models.learned import PromptParts
 
-_OFFSET_GAIN = 0.5  # all detectors learn their prompts at one rate, and this makes a step the right size here
-
 
 def extension_head(text_width: int, width: int) -> nn.Module:
     """Make a small head on the regions' embeddings, whose `width` outputs only learned prompts give any weight."""
     return nn.Sequential(nn.LayerNorm(text_width), nn.Linear(text_width, width), nn.GELU())
 
 
-def classifier_weights(prompts: PromptParts) -> dict[str, Tensor]:
+def classifier_weights(scorer: BoxScorer, prompts: PromptParts) -> dict[str, Tensor]:
     """Turn (B, P, ...) prompts into "weight" (B, P, D), "bias" (B, 1, P) and, with added heads, "extension"."""
     weights = {
-        "weight": prompts.text + _OFFSET_GAIN * (prompts.classes - prompts.text),
+        "weight": prompts.with_offset(scorer.offset_gain),
         "bias": prompts.bias[:, None],
     }
     if int(prompts.extension.shape[2]):

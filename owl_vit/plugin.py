@@ -1,11 +1,12 @@
 """What this package adds to openvocab: its parts, Google's weights by name, and any other model of the family."""
 
 import json
+import re
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from openvocab.downloads import is_surely_hub_id
+from openvocab.errors import UserError
 from openvocab.plugins import NamedModel, Plugin
 
 if TYPE_CHECKING:  # every command imports this module, and most need no PyTorch
@@ -31,8 +32,11 @@ def _holds_owl(folder: Path) -> bool:
 def _locate(model: str) -> NamedModel | None:
     if _holds_owl(Path(model)):
         return NamedModel("a folder", partial(_load, str(Path(model).resolve())))
-    if is_surely_hub_id(model) and "owl" in model.partition("/")[2].lower():
-        return NamedModel("a model on the hub", partial(_load, model))
+    # OWNER/NAME alone could be a mistyped path, which must not reach the hub. Only Google's own ids are unmistakable.
+    if hub_id := re.fullmatch(r"hf:([\w.-]+/[\w.-]+)|(google/owl[\w-]+)", model):
+        return NamedModel("a model on the hub", partial(_load, hub_id[1] or hub_id[2]))
+    if re.fullmatch(r"[\w.-]+/[\w-]*owl[\w-]*", model, re.IGNORECASE) and not Path(model).exists():
+        raise UserError(f"The model {model} is neither a file nor a name. If it is on the hub, write hf:{model}.")
     return None
 
 

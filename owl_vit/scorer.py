@@ -47,6 +47,8 @@ class OwlVitScorer(nn.Module):
     architecture: the fields of `Architecture`.
     """
 
+    offset_gain = 0.5
+
     def __init__(self, text_width: int = 512, **architecture: Any) -> None:
         # Every model's loading imports this file, and transformers takes seconds.
         from transformers import OwlViTConfig

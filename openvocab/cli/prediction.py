@@ -29,7 +29,7 @@ def add_commands(commands: Commands) -> None:
     parser.add_argument("captions", metavar="CAPTIONS", type=Path, help=captions)
     parser.add_argument("images", metavar="IMAGES", type=Path, help="the images' folder; kept ones of shards go here")
     parser.add_argument("--out", metavar="F.json", type=Path, required=True)
-    parser.add_argument("--teacher", metavar="MODEL", help="default: google/owlvit-base-patch32")
+    parser.add_argument("--teacher", metavar="MODEL", help="default: the one that `openvocab models` marks")
     parser.add_argument("--region-thr", metavar="X", type=float, help="default: the teacher's")
     parser.add_argument("--image-thr", metavar="X", type=float, help="default: the teacher's")
 

@@ -1,7 +1,9 @@
 """The one inference path: a backend and a vocabulary, from images to boxes in those images' pixels."""
 
+import logging
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cache
 from itertools import groupby, islice
 from typing import NamedTuple
 
@@ -19,6 +21,18 @@ from openvocab.text.matching import by_spelling, match_prompts
 from openvocab.text.scripts import in_unknown_script, warn_of_unknown_script
 from openvocab.text.typed import without_repeats
 from openvocab.text.vocabulary import Vocabulary
+
+_MOST_STRETCH = 3
+
+
+@cache
+def _warn_of_stretching() -> None:
+    """Once in a process."""
+    logging.getLogger(__name__).warning(
+        "An image is over %d times as long as it is wide. This model stretches it to a square, and will miss things. "
+        "Cut it into parts.",
+        _MOST_STRETCH,
+    )
 
 
 class LetterboxedImage(NamedTuple):
@@ -172,6 +186,8 @@ class Predictor:
     def prepare(self, image: np.ndarray) -> LetterboxedImage:
         """Letterbox an (H, W, 3) uint8 BGR image for `detect`. It is safe to call from other threads."""
         settings = self.backend.info.settings
+        if settings.resize == "stretch" and max(image.shape[:2]) > _MOST_STRETCH * min(image.shape[:2]):
+            _warn_of_stretching()
         letterbox = Letterbox.fit(image, self.size, self.square, settings.resize, settings.stride)
         return LetterboxedImage(letterbox.apply(image), letterbox)
 

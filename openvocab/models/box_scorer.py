@@ -16,6 +16,8 @@ class BoxScorer(Protocol):
     `saved.config["text_encoder"]`, and the `input_size`, `stride` and `resize` of that config.
     """
 
+    offset_gain: float  # for a prompt's learned offset. All detectors learn at one rate, and this sizes its steps.
+
     def extract_features(self, images: Tensor) -> dict[str, Tensor]:
         """Do all that does not depend on the prompts. Each tensor is float32, and has a row for each image.
 

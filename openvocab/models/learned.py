@@ -24,6 +24,10 @@ class PromptParts(NamedTuple):
     bias: Tensor
     extension: Tensor
 
+    def with_offset(self, gain: float) -> Tensor:
+        """Give (..., D): the text plus `gain` times its learned offset."""
+        return self.text + gain * (self.classes - self.text)
+
 
 class LearnedPrompts(nn.Module):
     """A row of offset, bias and extension weights for each name. Every other prompt has zeros, and so is unchanged."""

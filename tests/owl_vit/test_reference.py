@@ -103,7 +103,10 @@ def test_a_mistyped_path_is_not_sent_to_the_hub(name, tmp_path, monkeypatch):
     monkeypatch.setattr(published, "hf_hub_download", None)
     with pytest.raises(UserError, match="neither a file nor a name"):
         load_model(name)
-    assert named_model("someone/owlv2-tuned")
+    with pytest.raises(UserError, match="write hf:someone/owlv2-tuned"):
+        named_model("someone/owlv2-tuned")
+    assert named_model("hf:someone/tuned")
+    assert named_model("google/owlvit-base-patch16")
 
 
 def test_a_folders_own_code_is_not_run(folders, tmp_path):

@@ -17,7 +17,7 @@ from openvocab.apis.labelling.labeller import Labeller
 from openvocab.apis.labelling.teachers import Teacher
 from openvocab.data.dataset import open_dataset
 from openvocab.inference.graph_backend import GraphBackend
-from openvocab.inference.predictor import Predictor
+from openvocab.inference.predictor import Predictor, _warn_of_stretching
 from openvocab.loading.batch import collate
 from openvocab.loading.order import BatchPlan
 from openvocab.loading.samples import Augmentation, TrainingSamples
@@ -183,3 +183,13 @@ def test_example_boxes_become_a_prompt_in_one_pass(folder):
     assert passes.call_count == 1
     found = detector(IMAGE)
     assert np.abs(found.xyxy[found.class_id == 1][:3] - box).max(1).min() < 1
+
+
+def test_a_very_long_image_gets_one_warning(folder, monkeypatch):
+    warning, detector = mock.Mock(), in_torch(folder, "cat")
+    monkeypatch.setattr("logging.Logger.warning", warning)
+    _warn_of_stretching.cache_clear()
+    detector(np.zeros((40, 120, 3), np.uint8))
+    assert warning.call_count == 0
+    detector([np.zeros((40, 130, 3), np.uint8)] * 2)
+    assert warning.call_count == (detector.predictor.backend.info.settings.resize == "stretch")
