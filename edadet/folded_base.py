@@ -16,6 +16,7 @@ from openvocab.models.base import FoldedDetector
 from openvocab.models.feature_cache import Features
 from openvocab.models.learned import PromptParts
 from openvocab.models.prompt_scan import PROMPTS_PER_STEP, is_large
+from openvocab.transfer import upload
 
 _VIEW = "view_"
 
@@ -103,7 +104,7 @@ class FoldedProposalScorer(FoldedDetector):
         if self.background and self.background_text is not None:
             classes = self.background.append(classes, prompts.text, self.background_text, self.classifier.temperature)
         folded = {name: value for name, value in classes._asdict().items() if name != "extension" or self.extensions}
-        return folded | {SYNONYMS: torch.tensor(NO_SYNONYMS, device=prompts.text.device)}
+        return folded | {SYNONYMS: upload(torch.tensor(NO_SYNONYMS), prompts.text.device)}
 
     def prompt_count(self, vocabulary: dict[str, Tensor]) -> int:
         """Count the classes that are prompts. The background's come after them."""

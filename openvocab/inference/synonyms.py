@@ -13,9 +13,9 @@ NO_SYNONYMS = [[0]]  # the first prompt alone, since not every backend takes an 
 def synonym_table(labels: np.ndarray) -> np.ndarray:
     """List the prompts of the G classes that have several, as (G, S) int64 indices that are padded with -1.
 
-    labels: (P,) the class of each prompt.
+    labels: (P,) the class of each prompt, or -1 for none.
     """
-    by_class = np.split(labels.argsort(stable=True), np.bincount(labels).cumsum()[:-1])
+    by_class = np.split(labels.argsort(stable=True), np.bincount(labels + 1).cumsum()[:-1])[1:]
     groups = [prompts for prompts in by_class if len(prompts) > 1]
     if not groups:
         return np.array(NO_SYNONYMS, np.int64)
