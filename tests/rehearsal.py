@@ -204,6 +204,19 @@ class Rehearsal(TorchDispatchMode):
             self.waits.append(f"{func} at {_caller()}")
 
 
+def replayed_dense_path(folded, pixels, vocabulary, score_thr, count):
+    """Capture `forward_dense` on blank frames, replay it on `pixels`, and bring its candidates to the host."""
+    with Rehearsal() as gpu:
+        folded.to(gpu.device)
+        frames, graph = torch.zeros_like(pixels).to(gpu.device), torch.cuda.CUDAGraph()
+        constants = {key: each.to(gpu.device) for key, each in vocabulary.items()}, score_thr.to(gpu.device)
+        with torch.cuda.graph(graph):
+            dense = folded.forward_dense(frames, *constants, count)
+        frames.copy_(pixels)
+        graph.replay()
+        return dense._make(None if each is None else each.cpu() for each in dense)
+
+
 def _run(func, args, kwargs):
     if func.overloadpacket in (aten._softmax, aten._log_softmax) and args[2]:  # only CUDA's kernel widens its input
         args = args[0].float(), args[1], False

@@ -19,7 +19,7 @@ from openvocab.plugins import default_model
 from tests.builders import assert_same_detections, make_batch, random_image
 from tests.onnx_operators import TENSORRT_OPERATORS
 from tests.openvocab.text.test_towers import save_transformers
-from tests.rehearsal import Rehearsal
+from tests.rehearsal import replayed_dense_path
 
 SIZES = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
 OWL = {
@@ -99,15 +99,7 @@ def test_a_cuda_graph_of_the_dense_path_gives_the_sparse_path_s_candidates(ensem
     folded, vocabulary = fold(load_model(ensemble_file).build(), PROMPTS)
     score_thr = folded(pixels(), vocabulary, torch.tensor(0.0)).scores.topk(50).values[-2:].mean()
     sparse = folded(pixels(), vocabulary, score_thr)
-    with Rehearsal() as gpu:
-        folded.to(gpu.device)
-        frames, graph = torch.zeros_like(pixels()).to(gpu.device), torch.cuda.CUDAGraph()
-        constants = {key: each.to(gpu.device) for key, each in vocabulary.items()}, score_thr.to(gpu.device)
-        with torch.cuda.graph(graph):
-            dense = folded.forward_dense(frames, *constants, 60)
-        frames.copy_(pixels())
-        graph.replay()
-        labels, scores, boxes = (each.cpu() for each in dense[:3])
+    labels, scores, boxes = replayed_dense_path(folded, pixels(), vocabulary, score_thr, 60)[:3]
     kept = scores > 0
     found = sparse._replace(images=kept.nonzero()[:, 0], labels=labels[kept], scores=scores[kept], boxes=boxes[kept])
     torch.testing.assert_close(as_table(found, PROMPTS), as_table(sparse, PROMPTS), rtol=1e-3, atol=1e-4)

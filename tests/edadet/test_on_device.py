@@ -10,7 +10,7 @@ from mmengine.structures import instance_data
 
 from openvocab.models.building import build_detector
 from tests.builders import TINY_BACKBONE, edadet_config, lively, make_batch, random_image
-from tests.rehearsal import DeviceTensor, Rehearsal
+from tests.rehearsal import DeviceTensor, Rehearsal, replayed_dense_path
 
 PROMPTS = ["cat", "dog"]
 TARGETS = [[0, 1, 10, 10, 40, 50], [1, 0, 30, 5, 60, 45], [1, -1, 0, 50, 20, 60]]
@@ -124,15 +124,7 @@ def test_a_cuda_graph_of_the_dense_path_gives_the_sparse_path_s_candidates(name)
     distinct = folded(pixels(), vocabulary, torch.tensor(0.0)).scores.unique()
     score_thr = distinct[distinct.diff().argmax() :][:2].mean()
     sparse = folded(pixels(), vocabulary, score_thr)
-    with Rehearsal() as gpu:
-        folded.to(gpu.device)
-        frames, graph = torch.zeros_like(pixels()).to(gpu.device), torch.cuda.CUDAGraph()
-        constants = {key: each.to(gpu.device) for key, each in vocabulary.items()}, score_thr.to(gpu.device)
-        with torch.cuda.graph(graph):
-            dense = folded.forward_dense(frames, *constants, 600)
-        frames.copy_(pixels())
-        graph.replay()
-        dense = dense._make(None if each is None else each.cpu() for each in dense)
+    dense = replayed_dense_path(folded, pixels(), vocabulary, score_thr, 600)
 
     assert folded.has_dense_path
     assert (dense.scores.diff() <= 0).all()
