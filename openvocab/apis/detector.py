@@ -16,8 +16,9 @@ from openvocab.errors import UserError
 from openvocab.files import PathLike, class_list
 from openvocab.inference.predictor import Predictor, learned_parts
 from openvocab.inference.saved_prompts import LearnedParts, read_saved_prompts, write_saved_prompts
+from openvocab.inference.thresholds import ScoreThr
 from openvocab.media.drawing import as_detections
-from openvocab.media.images import as_bgr
+from openvocab.media.images import EncodedImage, as_bgr
 from openvocab.media.sources import find_sources
 from openvocab.text.phrases import noun_phrases
 from openvocab.text.prompt_files import read_prompts
@@ -29,7 +30,7 @@ if TYPE_CHECKING:
     from supervision import Detections
 
 Item = TypeVar("Item")
-ImageInput = PathLike | Image.Image | np.ndarray
+ImageInput = PathLike | EncodedImage | Image.Image | np.ndarray
 # From each class's name, or its id, to its prompt or synonyms.
 NamedPrompts = Mapping[str, str | Sequence[str]] | Mapping[int, str | Sequence[str]]
 
@@ -50,7 +51,7 @@ class _Pickled(NamedTuple):
 
 
 class Detector:
-    """Finds what prompts name in images: paths, PIL images, or BGR arrays as OpenCV gives them.
+    """Finds what prompts name in images: paths, files' bytes, PIL images, or BGR arrays as OpenCV gives them.
 
     Threads may share it: a call or a stream keeps the prompts that it started with. It can be copied and pickled,
     with its current prompts. A pickle names the model's file, which must still be there when it is loaded.
@@ -59,6 +60,8 @@ class Detector:
     prompts: a string with commas between them, a list, synonym lists, or a mapping from class names to prompts.
         Or give `prompts_file`, or a `caption` to take noun phrases from.
         The default is the model's own classes, or LVIS's if it has none.
+    score_thr: a number, or a mapping from class names to numbers, in which "*" stands for all other classes.
+        The default is the model's, also for the classes that a mapping leaves out.
     The other keywords are the options of `openvocab predict`.
     """
 
@@ -69,10 +72,12 @@ class Detector:
         *,
         prompts_file: PathLike | None = None,
         caption: str | None = None,
-        score_thr: float | None = None,
+        score_thr: ScoreThr | None = None,
         max_detections: int = 300,
         size: int | None = None,
         square: bool = False,
+        nms_iou: float | None = None,
+        agnostic_nms: bool = False,
         device: str | None = None,
         precision: str = "auto",
         engine: str = "auto",
@@ -90,19 +95,22 @@ class Detector:
             "size": size,
         }
         backend = open_backend(self.model, **self._backend_options)
-        self.predictor = Predictor(backend, score_thr, max_detections, size, square)
+        self.predictor = Predictor(backend, score_thr, max_detections, size, square, nms_iou, agnostic_nms)
         self.predictor.set_vocabulary(
             vocabulary or default_vocabulary(backend.info.classes, backend.info.prompts),
             learned.for_model(backend.info) if learned else None,
         )
+        self.predictor.thresholds.check_names(self.names)
 
     def __getstate__(self) -> _Pickled:
         predictor, snapshot = self.predictor, self.predictor.snapshot
         options = {
-            "score_thr": predictor.score_thr,
+            "score_thr": predictor.thresholds.as_score_thr(),
             "max_detections": predictor.max_detections,
             "size": predictor.size,
             "square": predictor.square,
+            "nms_iou": predictor.nms_iou,
+            "agnostic_nms": predictor.agnostic_nms,
         }
         identity = predictor.backend.info.identity
         return _Pickled(self.model, identity, self._backend_options, options, snapshot.vocabulary, snapshot.learned)
@@ -135,32 +143,43 @@ class Detector:
         self.predictor.set_vocabulary(_as_vocabulary(prompts))
 
     @overload
-    def __call__(self, images: ImageInput) -> "Detections": ...
+    def __call__(self, images: ImageInput, score_thr: ScoreThr | None = None) -> "Detections": ...
 
     @overload
-    def __call__(self, images: list[ImageInput] | tuple[ImageInput, ...]) -> list["Detections"]: ...
+    def __call__(
+        self, images: list[ImageInput] | tuple[ImageInput, ...], score_thr: ScoreThr | None = None
+    ) -> list["Detections"]: ...
 
-    def __call__(self, images: ImageInput | Iterable[ImageInput]) -> "Detections | list[Detections]":
-        """Give the detections, best first and in the pixels of the upright image; a list of them for a list."""
-        if not isinstance(images, str | os.PathLike | Image.Image | np.ndarray):
-            return list(self.stream(images))
+    def __call__(
+        self, images: ImageInput | Iterable[ImageInput], score_thr: ScoreThr | None = None
+    ) -> "Detections | list[Detections]":
+        """Give the detections, best first and in the pixels of the upright image; a list of them for a list.
+
+        score_thr: for this call alone. The classes that a mapping leaves out keep the detector's thresholds.
+        """
+        if not isinstance(images, str | os.PathLike | EncodedImage | Image.Image | np.ndarray):
+            return list(self.stream(images, score_thr))
         snapshot = self.predictor.snapshot
-        (found,) = self.predictor.detect([self.predictor.prepare(as_bgr(images))], snapshot)
+        (found,) = self.predictor.detect([self.predictor.prepare(as_bgr(images))], snapshot, score_thr)
         return as_detections(found, snapshot.vocabulary.names)
 
-    def stream(self, images: PathLike | int | Iterable[ImageInput]) -> Iterator["Detections"]:
+    def stream(
+        self, images: PathLike | int | EncodedImage | Iterable[ImageInput], score_thr: ScoreThr | None = None
+    ) -> Iterator["Detections"]:
         """Detect in any number of images, which are decoded and scaled while the network runs.
 
         images: an iterable of images, or a SOURCE of `openvocab predict`: an image, a video, a folder, a pattern or a
             camera's number. A file that can't be read raises a UserError, after the detections of all before it.
+        score_thr: as for a call.
         """
         snapshot = self.predictor.snapshot
         faults: list[UserError] = []
         frames = _until_fault(_frames(images), faults)
         inputs = map_ahead(lambda image: self.predictor.prepare(as_bgr(image)), frames)
+        results = self.predictor.detect(_until_fault(inputs, faults), snapshot, score_thr)
 
         def detections() -> Iterator["Detections"]:
-            for found in self.predictor.detect(_until_fault(inputs, faults), snapshot):
+            for found in results:
                 yield as_detections(found, snapshot.vocabulary.names)
             if faults:
                 raise faults[-1]  # of two, that of the earlier image
@@ -185,19 +204,25 @@ class Detector:
         write_saved_prompts(Path(path), snapshot.vocabulary, learned, self.predictor.backend.info)
 
 
-def _frames(images: PathLike | int | Iterable[ImageInput]) -> Iterator[ImageInput]:
+def _frames(images: PathLike | int | EncodedImage | Iterable[ImageInput]) -> Iterator[ImageInput]:
     """Give the images that the argument of `Detector.stream` stands for. A wrong argument is refused at once."""
     if isinstance(images, str | os.PathLike | int):
         sources = find_sources([str(images) if isinstance(images, int) else os.fspath(images)])
         return (frame for source in sources for frame in source.frames())
     is_grey = isinstance(images, np.ndarray) and images.ndim == 2
     is_colour = isinstance(images, np.ndarray) and images.ndim == 3 and images.shape[2] in (1, 3, 4)
-    if isinstance(images, Image.Image) or is_grey or is_colour:
+    if isinstance(images, Image.Image | EncodedImage) or is_grey or is_colour:
         images = [cast(ImageInput, images)]
     if not isinstance(_refuse_tensor(images), Iterable):
-        raise UserError(f"Expected a path, a PIL image, an array or a list of them, and got {images!r}.")
-    # A producer of frames may reuse its array.
-    return (each.copy() if isinstance(each, np.ndarray | Image.Image) else _refuse_tensor(each) for each in images)
+        raise UserError(f"Expected a path, bytes, a PIL image, an array or a list of them, and got {images!r}.")
+    return map(_own_copy, cast(Iterable[ImageInput], images))
+
+
+def _own_copy(image: ImageInput) -> ImageInput:
+    """A producer of frames may reuse its array or its buffer."""
+    if isinstance(image, EncodedImage):
+        return bytes(image)
+    return image.copy() if isinstance(image, np.ndarray | Image.Image) else _refuse_tensor(image)
 
 
 def _refuse_tensor(value: Item) -> Item:

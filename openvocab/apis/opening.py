@@ -49,7 +49,8 @@ def open_torch_backend(
     with BUILDING:
         saved = load_model(model)
         detector = saved.build().to(choose_device(device))
-    return TorchBackend(detector, precision, describe(detector, saved.classes, saved.prompts), cuda_graphs, proposals)
+    info = describe(detector, saved.classes, saved.prompts, saved.class_thresholds)
+    return TorchBackend(detector, precision, info, cuda_graphs, proposals)
 
 
 def open_backend(

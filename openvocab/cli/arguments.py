@@ -1,6 +1,7 @@
 """Arguments that several commands share."""
 
-from argparse import Action, ArgumentParser, Namespace, _MutuallyExclusiveGroup, _SubParsersAction
+import re
+from argparse import Action, ArgumentError, ArgumentParser, Namespace, _MutuallyExclusiveGroup, _SubParsersAction
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TypeAlias
@@ -48,6 +49,31 @@ class _SplitPrompts(Action):
 
         classes = [each[0] if len(each) == 1 else each for each in split_classes(values or ())]
         namespace.prompts = [*(namespace.prompts or ()), *classes]
+
+
+class _ScoreThresholds(Action):
+    """Stores a mapping from class names to thresholds, with "*" for a bare number. It may be given several times."""
+
+    def __call__(
+        self, parser: ArgumentParser, namespace: Namespace, text: str | Sequence[str] | None, option: str | None = None
+    ) -> None:
+        thresholds = namespace.score_thr or {}
+        for entry in re.split(r"(?<=\d),", str(text)):  # other commas may be part of a name
+            name, _, value = entry.rpartition("=")
+            name = name.strip() or "*"
+            if name in thresholds:
+                raise ArgumentError(self, "give each class one threshold, and all others one X, as in 0.3,dog=0.5")
+            try:
+                thresholds[name] = float(value)
+            except ValueError:
+                raise ArgumentError(self, f"{entry!r} is neither X nor NAME=X, as in 0.3,dog=0.5") from None
+        namespace.score_thr = thresholds
+
+
+def add_score_thr(parser: ArgumentParser) -> None:
+    """Add --score-thr, for all classes or for each."""
+    advice = "for all classes or for some, as in 0.3,dog=0.5 (default: the model's)"
+    parser.add_argument("--score-thr", metavar="[NAME=]X", action=_ScoreThresholds, help=advice)
 
 
 def add_prompts(parser: ArgumentParser) -> _MutuallyExclusiveGroup:

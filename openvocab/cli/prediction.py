@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from openvocab.cli.arguments import MODEL_HELP, Commands, add_hardware, add_prompts, add_size, command
+from openvocab.cli.arguments import MODEL_HELP, Commands, add_hardware, add_prompts, add_score_thr, add_size, command
 
 
 def add_commands(commands: Commands) -> None:
@@ -17,7 +17,9 @@ def add_commands(commands: Commands) -> None:
     parser.add_argument(
         "--maps", action="store_true", help="save each image's dense class map there too, if it has one"
     )
-    parser.add_argument("--score-thr", metavar="X", type=float, help="default: the model's")
+    add_score_thr(parser)
+    parser.add_argument("--nms-iou", metavar="X", type=float, help="the overlap that NMS allows (default: the model's)")
+    parser.add_argument("--agnostic-nms", action="store_true", help="let a box suppress those of other classes too")
     parser.add_argument("--max-detections", metavar="N", type=int, default=300)
     add_size(parser)
     parser.add_argument("--square", action="store_true", help="pad to the full square, as evaluation does")

@@ -19,6 +19,7 @@ from openvocab.files import PathLike, atomic_path
 from openvocab.inference.graph_backend import FORMAT_VERSION, TEXT_ROLES, companion
 from openvocab.inference.predictor import embed, unreadable_prompts
 from openvocab.inference.runtimes import METADATA_KEY
+from openvocab.inference.thresholds import stored_thresholds
 from openvocab.models.torch_backend import TorchBackend
 from openvocab.outputs import EXPORT, OPENVINO_WEIGHTS, check_outputs
 from openvocab.text.scripts import warn_of_unknown_script
@@ -69,6 +70,7 @@ def export(
     embeddings, classes = torch.ones(2, width) / width, None
     if vocabulary:
         info.classes, info.prompts = vocabulary.names, vocabulary.synonyms
+        info.class_thresholds = stored_thresholds(backend, vocabulary)
         tokenizer = backend.tokenizer()
         info.ignores_case = tokenizer is not None and tokenizer.ignores_case
         info.in_unknown_script = unreadable_prompts(backend, vocabulary.prompts, info.learned)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from openvocab.errors import UserError
-from openvocab.inference.candidates import Array, Candidates, select, suppress_on_host
+from openvocab.inference.candidates import Array, Candidates, Selection, select, suppress_on_host
 from openvocab.inference.info import ModelInfo
 from openvocab.inference.masks import MaskInputs, decode_masks
 
@@ -61,26 +61,28 @@ class Backend:
         """Do the rest of `run`, on the result of `extract_features`."""
         raise NotImplementedError
 
-    def detect(
-        self, pixels: np.ndarray, vocabulary: FoldedVocabulary, classes: Array, score_thr: float, limit: int
-    ) -> list[Candidates]:
+    def includes_nms(self) -> bool:
+        """Tell whether the candidates of `run` have been through NMS already, at the model's own `nms_iou`."""
+        return False
+
+    def detect(self, pixels: np.ndarray, vocabulary: FoldedVocabulary, selection: Selection) -> list[Candidates]:
         """Give each image's detections after NMS, best first. Only the parts of masks stay the backend's arrays.
 
-        pixels, vocabulary, score_thr: as for `run`.
-        classes: (P,) each prompt's class, which becomes the label, or -1 to ignore the prompt.
-        limit: the most detections for an image.
+        pixels, vocabulary: as for `run`.
+        selection: with the backend's arrays.
         """
-        return self.choose_detections(self.run(pixels, vocabulary, score_thr), len(pixels), classes, limit)
+        return self.choose_detections(self.run(pixels, vocabulary, selection.score_thr), len(pixels), selection)
 
-    def choose_detections(
-        self, candidates: Candidates, batch_size: int, classes: Array, limit: int
-    ) -> list[Candidates]:
+    def choose_detections(self, candidates: Candidates, batch_size: int, selection: Selection) -> list[Candidates]:
         """Run NMS on each image's candidates. The arguments and the result are as for `detect`."""
-        candidates = candidates._replace(labels=classes[candidates.labels])
+        candidates = candidates._replace(labels=selection.classes[candidates.labels])
+        eligible = candidates.labels >= 0
+        if selection.class_thresholds is not None:
+            eligible &= candidates.scores > selection.class_thresholds[candidates.labels]
         detections = []
         for image in range(batch_size):
-            own = candidates.take((candidates.images == image) & (candidates.labels >= 0))
-            best = select(own, self.suppress, self.info.settings.nms_iou, limit)
+            own = candidates.take((candidates.images == image) & eligible)
+            best = select(own, self.suppress, selection.nms_iou, selection.limit, selection.agnostic)
             images, labels, scores, boxes = map(self.to_numpy, best[:4])
             detections.append(Candidates(images, labels, scores, boxes, best.coefficients, best.prototypes))
         return detections

@@ -55,10 +55,30 @@ class DenseCandidates(NamedTuple):
     prototypes: Array = None
 
 
-def select(candidates: Candidates, suppress: Suppress, iou: float, limit: int) -> Candidates:
+class Selection(NamedTuple):
+    """The rules by which an image's detections are chosen among its candidates.
+
+    classes: (P,) each prompt's class, which becomes the label, or -1 to ignore the prompt.
+    score_thr: detections score above it.
+    nms_iou: a box that overlaps a better one of its class by more is dropped.
+    limit: the most detections for an image.
+    agnostic: whether NMS takes all boxes for one class.
+    class_thresholds: (C,) float32 what each class's scores must exceed, where they differ. `score_thr` is the lowest.
+    """
+
+    classes: Array
+    score_thr: float
+    nms_iou: float
+    limit: int
+    agnostic: bool = False
+    class_thresholds: Array = None
+
+
+def select(candidates: Candidates, suppress: Suppress, iou: float, limit: int, agnostic: bool = False) -> Candidates:
     """One image's best `limit` after NMS, best first.
 
     suppress: from boxes, scores and labels in falling order of score, to the rising indices that per-class NMS keeps.
+    iou, limit, agnostic: as in `Selection`.
     """
     if not len(candidates.scores):
         return candidates
@@ -66,7 +86,7 @@ def select(candidates: Candidates, suppress: Suppress, iou: float, limit: int) -
     count = 4 * limit
     while True:
         best = _best(candidates, min(count, MAX_CANDIDATES))
-        kept = suppress(best.boxes, best.scores, best.labels, iou)
+        kept = suppress(best.boxes, best.scores, best.labels * 0 if agnostic else best.labels, iou)
         if len(kept) >= limit or count >= min(len(candidates.scores), MAX_CANDIDATES):
             return best.take(kept[:limit])
         count *= 3

@@ -1,5 +1,6 @@
 """Running an export, without torch or OpenMMLab."""
 
+import mmap
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -139,6 +140,11 @@ class GraphBackend(Backend):
                 return self._companion("large", self._scoring_precision, self.device)[0]
             self._write_large(path, self.network.metadata)
         return self._companion("large", self._scoring_precision, self.device)[0] if path.exists() else self._scoring
+
+    def includes_nms(self) -> bool:
+        # Both formats store the operator's name as text.
+        with self.path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+            return content.find(b"NonMaxSuppression") >= 0
 
     def check_prompt_count(self, count: int) -> None:
         if self._original is None and count > MAX_EXPORT_PROMPTS:

@@ -1,6 +1,6 @@
 """What the inference path needs to know about a model, whichever backend runs it."""
 
-from typing import Literal, get_args
+from typing import Annotated, Literal, get_args
 
 import msgspec
 
@@ -10,6 +10,7 @@ STRIDE = 32
 MAX_SIZE = 4096
 
 Resize = Literal["letterbox", "stretch", "pad"]
+Score = Annotated[float, msgspec.Meta(ge=0, le=1)]
 
 
 class Settings(msgspec.Struct, frozen=True):
@@ -58,6 +59,7 @@ class ModelInfo(msgspec.Struct):
     fixed_vocabulary: whether it finds only its own classes.
     ignores_case: for a fixed vocabulary, whether the text encoder took upper and lower case for the same.
     in_unknown_script: the prompts of a fixed vocabulary whose script the text encoder did not know.
+    class_thresholds: the default score thresholds of some of `classes`, by name. Others have that of `settings`.
     """
 
     settings: Settings
@@ -72,6 +74,7 @@ class ModelInfo(msgspec.Struct):
     fixed_vocabulary: bool = False
     ignores_case: bool = False
     in_unknown_script: list[str] = []
+    class_thresholds: dict[str, Score] = {}
 
 
 def check_size(size: int, stride: int = STRIDE) -> None:

@@ -11,11 +11,12 @@ import numpy as np
 
 from openvocab.errors import UserError, some_of
 from openvocab.inference.backend import Backend, Features, FoldedVocabulary
-from openvocab.inference.candidates import Array, Candidates
+from openvocab.inference.candidates import Array, Candidates, Selection
 from openvocab.inference.info import check_size
 from openvocab.inference.letterbox import Letterbox
 from openvocab.inference.masks import MaskInputs
 from openvocab.inference.synonyms import SYNONYMS, synonym_table
+from openvocab.inference.thresholds import ScoreThr, Thresholds, stored_thresholds
 from openvocab.media.detections import ImageDetections
 from openvocab.text.matching import by_spelling, match_prompts
 from openvocab.text.scripts import in_unknown_script, warn_of_unknown_script
@@ -56,12 +57,14 @@ class PromptSnapshot(NamedTuple):
     learned: the learned parts by prompt, those that the vocabulary leaves out included.
     folded: the backend's constants for the vocabulary's prompts.
     labels: (P,) the class of each prompt of `folded`, or -1 to ignore it, as one of the backend's arrays.
+    default_thresholds: the model's score thresholds for these classes.
     """
 
     vocabulary: Vocabulary
     learned: Mapping[str, list[float]]
     folded: FoldedVocabulary
     labels: Array
+    default_thresholds: Thresholds
 
 
 def embed(backend: Backend, prompts: Sequence[str], learned: Mapping[str, Sequence[float]]) -> np.ndarray:
@@ -97,10 +100,13 @@ class Predictor:
     Threads may share it. To name detections while another thread may change the prompts, read `snapshot` once, give
     it to `detect`, and take the names from it. A shallow copy shares the backend, and has prompts of its own.
 
-    score_thr: detections score above it; the model's own by default.
+    score_thr: detections score above it. A mapping from class names leaves other classes at the model's thresholds,
+        which are the default, unless it has the key "*".
     max_detections: the most for an image.
     size: the long side that images are scaled to; the model's own by default.
     square: pads to the full square, and not only to the stride.
+    nms_iou: a box that overlaps a better one of its class by more is dropped; the model's own by default.
+    agnostic_nms: whether a better box of any class drops it.
     """
 
     snapshot: PromptSnapshot
@@ -108,25 +114,46 @@ class Predictor:
     def __init__(
         self,
         backend: Backend,
-        score_thr: float | None = None,
+        score_thr: ScoreThr | None = None,
         max_detections: int = 300,
         size: int | None = None,
         square: bool = False,
+        nms_iou: float | None = None,
+        agnostic_nms: bool = False,
     ) -> None:
         info = backend.info
         self.backend = backend
         self.learned: Mapping[str, list[float]] = info.learned
         self._changing_prompts = threading.RLock()  # detection never waits for it
-        self.score_thr = info.settings.score_thr if score_thr is None else score_thr
+        self.thresholds = Thresholds.of(score_thr)
         self.max_detections, self.square = max_detections, square or info.fixed_size
         self.size = info.settings.input_size if size is None else size
         check_size(self.size, info.settings.stride)
         if info.fixed_size and self.size != info.settings.input_size:
             raise UserError(f"This export takes {info.settings.input_size} pixels. Export again with --size {size}.")
-        if not 0 <= self.score_thr <= 1:
-            raise UserError(f"The score threshold is {score_thr}. It must be from 0 to 1.")
         if max_detections < 1:
             raise UserError(f"The most detections for an image is {max_detections}. It must be at least 1.")
+        self.nms_iou, self.agnostic_nms = info.settings.nms_iou if nms_iou is None else nms_iou, agnostic_nms
+        self._check_nms()
+
+    def _check_nms(self) -> None:
+        own_iou = self.backend.info.settings.nms_iou
+        if not 0 <= self.nms_iou <= 1:
+            raise UserError(f"The IoU of NMS is {self.nms_iou}. It must be from 0 to 1.")
+        if self.agnostic_nms and self.nms_iou == 1:
+            raise UserError("NMS at an IoU of 1 drops no box. Give --agnostic-nms a lower --nms-iou, such as 0.7.")
+        if self.nms_iou != own_iou and self.backend.includes_nms():
+            raise UserError(f"This export has NMS at an IoU of {own_iou} in its graph. Export again without --nms.")
+
+    @property
+    def score_thr(self) -> float:
+        """The threshold of the classes that have none of their own. It can be set to what the constructor takes."""
+        general = self.thresholds.general
+        return self.backend.info.settings.score_thr if general is None else general
+
+    @score_thr.setter
+    def score_thr(self, score_thr: ScoreThr | None) -> None:
+        self.thresholds = Thresholds.of(score_thr)
 
     @property
     def vocabulary(self) -> Vocabulary:
@@ -156,7 +183,8 @@ class Predictor:
                 labels = vocabulary.labels[order]
                 if SYNONYMS in folded:
                     folded[SYNONYMS] = self.backend.from_numpy(synonym_table(labels))
-            self.snapshot = PromptSnapshot(vocabulary, learned, folded, self.backend.from_numpy(labels))
+            defaults = Thresholds(info.settings.score_thr, stored_thresholds(self.backend, vocabulary))
+            self.snapshot = PromptSnapshot(vocabulary, learned, folded, self.backend.from_numpy(labels), defaults)
             self.learned = learned
 
     def add_learned_prompt(self, prompt: str, part: list[float]) -> None:
@@ -192,14 +220,19 @@ class Predictor:
         return LetterboxedImage(letterbox.apply(image), letterbox)
 
     def detect(
-        self, inputs: Iterable[LetterboxedImage], snapshot: PromptSnapshot | None = None
+        self,
+        inputs: Iterable[LetterboxedImage],
+        snapshot: PromptSnapshot | None = None,
+        score_thr: ScoreThr | None = None,
     ) -> Iterator[ImageDetections]:
         """Give each input's detections. Only inputs of one shape share a batch, so no result depends on the others.
 
         snapshot: the prompts for all of the inputs. By default, those at the time of this call.
+        score_thr: for this call. The classes that a mapping leaves out keep the predictor's thresholds.
         """
         snapshot = snapshot or self.snapshot
-        return (found for batch in self._batches(inputs) for found in self._detect_batch(batch, snapshot))
+        selection = self._selection(snapshot, score_thr)
+        return (found for batch in self._batches(inputs) for found in self._detect_batch(batch, snapshot, selection))
 
     def extract_features(self, inputs: Iterable[LetterboxedImage]) -> Iterator[ImageFeatures]:
         """Do as much for each input as the model can without prompts, for any number of `detect_in_features`."""
@@ -214,10 +247,11 @@ class Predictor:
     def detect_in_features(self, extracted: ImageFeatures, snapshot: PromptSnapshot | None = None) -> ImageDetections:
         """Give what `detect` would for an image of `extract_features`. `snapshot` is as for `detect`."""
         snapshot = snapshot or self.snapshot
+        selection = self._selection(snapshot)
         if extracted.features is None:
-            return self._detect_batch([extracted.image], snapshot)[0]
-        candidates = self.backend.score_features(extracted.features, snapshot.folded, self.score_thr)
-        detections = self.backend.choose_detections(candidates, 1, snapshot.labels, self.max_detections)
+            return self._detect_batch([extracted.image], snapshot, selection)[0]
+        candidates = self.backend.score_features(extracted.features, snapshot.folded, selection.score_thr)
+        detections = self.backend.choose_detections(candidates, 1, selection)
         return self._in_image_pixels([extracted.image], detections)[0]
 
     def detect_with_class_map(
@@ -228,20 +262,34 @@ class Predictor:
         snapshot: as for `detect`.
         """
         snapshot = snapshot or self.snapshot
-        candidates, prompts = self.backend.run_with_class_map(prepared.pixels[None], snapshot.folded, self.score_thr)
-        detections = self.backend.choose_detections(candidates, 1, snapshot.labels, self.max_detections)
+        selection, pixels = self._selection(snapshot), prepared.pixels[None]
+        candidates, prompts = self.backend.run_with_class_map(pixels, snapshot.folded, selection.score_thr)
+        detections = self.backend.choose_detections(candidates, 1, selection)
         classes = np.append(self.backend.to_numpy(snapshot.labels), -1)[prompts[0]]
         return self._in_image_pixels([prepared], detections)[0], prepared.letterbox.map_to_original(classes)
+
+    def _selection(self, snapshot: PromptSnapshot, score_thr: ScoreThr | None = None) -> Selection:
+        """Gather the rules for one call. `score_thr` is as for `detect`."""
+        names, given = snapshot.vocabulary.names, Thresholds.of(score_thr)
+        given.check_names(names)
+        thresholds = given.over(self.thresholds).over(snapshot.default_thresholds)
+        lowest, by_class = thresholds.general, None
+        if thresholds.by_name:
+            values = thresholds.of_classes(names)
+            lowest, by_class = float(values.min()), self.backend.from_numpy(values)
+        assert lowest is not None
+        return Selection(snapshot.labels, lowest, self.nms_iou, self.max_detections, self.agnostic_nms, by_class)
 
     def _batches(self, inputs: Iterable[LetterboxedImage]) -> Iterator[list[LetterboxedImage]]:
         for _, alike in groupby(inputs, lambda each: each.letterbox.canvas):
             while batch := list(islice(alike, self.backend.batch_size)):
                 yield batch
 
-    def _detect_batch(self, batch: Sequence[LetterboxedImage], snapshot: PromptSnapshot) -> list[ImageDetections]:
+    def _detect_batch(
+        self, batch: Sequence[LetterboxedImage], snapshot: PromptSnapshot, selection: Selection
+    ) -> list[ImageDetections]:
         pixels = np.stack([each.pixels for each in batch])
-        detections = self.backend.detect(pixels, snapshot.folded, snapshot.labels, self.score_thr, self.max_detections)
-        return self._in_image_pixels(batch, detections)
+        return self._in_image_pixels(batch, self.backend.detect(pixels, snapshot.folded, selection))
 
     def _in_image_pixels(
         self, batch: Sequence[LetterboxedImage], detections: Sequence[Candidates]

@@ -23,6 +23,8 @@ _JPEG_SUFFIXES = {".jpg", ".jpeg", ".jpe", ".jfif", ".mpo"}
 IMAGE_SUFFIXES = _JPEG_SUFFIXES | set(".png .bmp .webp .tif .tiff .gif .avif .heic .heif .hif .ppm .pgm".split())
 MAX_PIXELS = 178_956_970  # where Pillow refuses a file's header
 
+EncodedImage = bytes | bytearray | memoryview  # the content of an image file
+
 _FORMATS = ["JPEG", "PNG", "BMP", "WEBP", "TIFF", "GIF", "AVIF", "JPEG2000", "PPM"]
 _JPEG_FORMATS = ("JPEG", "MPO")  # a phone's JPEG may hold a second image, such as a gain map
 _PILLOW_FORMATS = ("AVIF", "HEIF")  # OpenCV ignores the orientation of one, and lacks the other
@@ -183,8 +185,13 @@ def _to_bgr(pixels: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(to_8_bits(pixels[..., :3]))
 
 
-def as_bgr(image: PathLike | Image.Image | np.ndarray) -> np.ndarray:
-    """Give (H, W, 3) uint8 BGR from a path, a PIL image, or an array of 8 or 16 bits that is grey, BGR or BGRA."""
+def as_bgr(image: PathLike | EncodedImage | Image.Image | np.ndarray) -> np.ndarray:
+    """Give an image as (H, W, 3) uint8 BGR.
+
+    image: a path, a file's bytes, a PIL image, or an array of 8 or 16 bits that is grey, BGR or BGRA.
+    """
+    if isinstance(image, EncodedImage):
+        return decode_image(bytes(image), "The data given as an image")
     if isinstance(image, str | os.PathLike):
         return read_image(image)
     if isinstance(image, Image.Image):

@@ -6,7 +6,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from openvocab.inference.candidates import MAX_CANDIDATES, Candidates, DenseCandidates, select, suppress_on_host
+from openvocab.inference.candidates import (
+    MAX_CANDIDATES,
+    Candidates,
+    DenseCandidates,
+    Selection,
+    select,
+    suppress_on_host,
+)
 from openvocab.models.base import FoldedDetector
 from openvocab.models.cuda_graphs import GraphedFunction
 from openvocab.models.device_nms import batch_nms, block_count
@@ -15,12 +22,21 @@ from openvocab.transfer import HostCopy, upload
 _COLUMNS = 6  # a box, its score and its class
 
 
+class TooManyCandidates(Exception):
+    """Candidates under their own class's threshold have taken the place of some that might be detections."""
+
+
 class _Inputs(NamedTuple):
+    """The fields of `Selection` among them. Those that are not tensors become part of a CUDA graph."""
+
     pixels: Tensor
     vocabulary: dict[str, Tensor]
     classes: Tensor
     score_thr: Tensor
+    nms_iou: float
     limit: int
+    agnostic: bool
+    class_thresholds: Tensor | None
     blocks: int
 
 
@@ -38,43 +54,48 @@ class DeviceDetection:
     suffice for an image, the host can do that image's NMS, exactly and with no further wait.
 
     network: on `device`. A CUDA graph keeps the addresses of its weights, so they must not be replaced.
-    iou: the threshold of NMS.
     cuda_graphs: whether to replay CUDA graphs, which needs a dense path.
     """
 
-    def __init__(self, network: FoldedDetector, device: torch.device, iou: float, cuda_graphs: bool) -> None:
-        self.network, self.device, self.iou = network, device, iou
+    def __init__(self, network: FoldedDetector, device: torch.device, cuda_graphs: bool) -> None:
+        self.network, self.device = network, device
         self._graphed = GraphedFunction(self._forward, device) if cuda_graphs else None
 
-    def __call__(
-        self, pixels: Tensor, vocabulary: dict[str, Tensor], classes: Tensor, score_thr: float, limit: int
-    ) -> list[Candidates]:
-        """See `Backend.detect`."""
+    def __call__(self, pixels: Tensor, vocabulary: dict[str, Tensor], selection: Selection) -> list[Candidates]:
+        """See `Backend.detect`. With `class_thresholds` it may raise TooManyCandidates."""
+        classes, score_thr, nms_iou, limit, agnostic, class_thresholds = selection
         threshold = torch.full((), float(score_thr), device=self.device if self.network.has_dense_path else "cpu")
-        inputs = _Inputs(pixels, vocabulary, classes, threshold, limit, block_count(score_thr, limit))
+        blocks = block_count(score_thr, limit)
+        inputs = _Inputs(pixels, vocabulary, classes, threshold, nms_iou, limit, agnostic, class_thresholds, blocks)
         if self._graphed is None:
-            return self._read(self._forward(inputs), limit)
-        return self._read(self._graphed(inputs, (pixels.shape, len(classes))), limit)
+            return self._read(self._forward(inputs), selection)
+        return self._read(self._graphed(inputs, (pixels.shape, len(classes))), selection)
 
     def _forward(self, inputs: _Inputs) -> _Outputs:
-        pixels, vocabulary, classes, score_thr, limit, blocks = inputs
+        pixels, vocabulary, classes, score_thr, nms_iou, limit, agnostic, class_thresholds, blocks = inputs
         if self.network.has_dense_path:
             found = self.network.forward_dense(pixels, vocabulary, score_thr, MAX_CANDIDATES)
         else:
             found = _as_dense(self.network(pixels, vocabulary, score_thr), len(pixels))
         boxes, scores, labels = found.boxes.float(), found.scores.float(), classes[found.labels]
-        rows, is_exact = batch_nms(boxes, labels, scores > 0, self.iou, limit, blocks)
+        if class_thresholds is not None:
+            labels = labels.where(scores > class_thresholds[labels], -1)
+        groups = labels.clamp(max=0) if agnostic else labels
+        rows, is_exact = batch_nms(boxes, groups, scores > 0, nms_iou, limit, blocks)
         table = torch.cat([boxes, scores[..., None], labels[..., None].float()], 2)
         return _Outputs(torch.cat([table.flatten(1), rows.float(), is_exact[:, None].float()], 1), found)
 
-    def _read(self, outputs: _Outputs, limit: int) -> list[Candidates]:
+    def _read(self, outputs: _Outputs, selection: Selection) -> list[Candidates]:
         found, count = outputs.candidates, outputs.candidates.scores.shape[1]
         prototypes = None if found.prototypes is None else found.prototypes.clone()
         detections = []
         for image, packed in enumerate(HostCopy(outputs.packed).read().numpy()):
             table, kept, is_exact = np.split(packed, [count * _COLUMNS, -1])
             table = table.reshape(count, _COLUMNS)
-            rows = kept[kept >= 0].astype(np.int64) if is_exact[0] else self._select_on_host(table, limit)
+            rows = kept[kept >= 0].astype(np.int64) if is_exact[0] else _select_on_host(table, selection)
+            is_full = count == MAX_CANDIDATES and table[-1, 4] > 0
+            if is_full and selection.class_thresholds is not None and len(rows) < selection.limit:
+                raise TooManyCandidates
             best = _as_candidates(table[rows], np.full(len(rows), image))
             if prototypes is not None:
                 coefficients = found.coefficients[image, upload(torch.from_numpy(rows), self.device)]
@@ -82,11 +103,12 @@ class DeviceDetection:
             detections.append(best)
         return detections
 
-    def _select_on_host(self, table: np.ndarray, limit: int) -> np.ndarray:
-        """Give the rows of a (K, 6) table that NMS keeps."""
-        candidates = _as_candidates(table, np.arange(len(table)))  # with row numbers in place of images
-        eligible = candidates.take((candidates.scores > 0) & (candidates.labels >= 0))
-        return np.asarray(select(eligible, suppress_on_host, self.iou, limit).images)
+
+def _select_on_host(table: np.ndarray, selection: Selection) -> np.ndarray:
+    """Give the rows of a (K, 6) table that NMS keeps."""
+    candidates = _as_candidates(table, np.arange(len(table)))  # with row numbers in place of images
+    eligible = candidates.take((candidates.scores > 0) & (candidates.labels >= 0))
+    return np.asarray(select(eligible, suppress_on_host, selection.nms_iou, selection.limit, selection.agnostic).images)
 
 
 def _as_candidates(table: np.ndarray, images: np.ndarray) -> Candidates:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from openvocab.errors import UserError, check_format_version
 from openvocab.files import atomic_path
+from openvocab.inference.info import Score
 from openvocab.models.base import OpenVocabularyDetector
 from openvocab.models.building import build_detector, check_parts, load_state, storable
 from openvocab.plugins import register_parts
@@ -22,6 +23,7 @@ class _Description(msgspec.Struct):
     model: dict[str, Any]
     classes: list[str]
     prompts: list[str]
+    class_thresholds: dict[str, Score] = {}
 
 
 @dataclass
@@ -32,6 +34,7 @@ class SavedModel:
     state: the weights, by name.
     classes, prompts: the names that it was trained on and a prompt for each; none if it was trained on phrases.
     source: where it came from, for messages.
+    class_thresholds: the default score thresholds of some of `classes`, by name.
     """
 
     config: dict[str, Any]
@@ -39,6 +42,7 @@ class SavedModel:
     classes: list[str] = field(default_factory=list)
     prompts: list[str] = field(default_factory=list)
     source: str = "The model"
+    class_thresholds: dict[str, float] = field(default_factory=dict)
 
     @classmethod
     def described(cls, description: dict[str, Any], state: dict[str, Tensor], source: object) -> "SavedModel":
@@ -54,7 +58,7 @@ class SavedModel:
             check_parts(fields.model, source)
         except (KeyError, TypeError, msgspec.ValidationError, RecursionError) as error:
             raise UserError(f"{source} has damaged metadata ({error}). Get the file again.") from error
-        return cls(fields.model, state, fields.classes, fields.prompts, str(source))
+        return cls(fields.model, state, fields.classes, fields.prompts, str(source), fields.class_thresholds)
 
     @classmethod
     def read(cls, path: Path) -> "SavedModel":
@@ -71,7 +75,7 @@ class SavedModel:
     def description(self) -> dict[str, Any]:
         """Give all but the weights as plain JSON values."""
         return {"format_version": FORMAT_VERSION} | msgspec.structs.asdict(
-            _Description(storable(self.config), self.classes, self.prompts)
+            _Description(storable(self.config), self.classes, self.prompts, self.class_thresholds)
         )
 
     def write(self, path: Path) -> None:

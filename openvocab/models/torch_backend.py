@@ -1,7 +1,8 @@
 """The folded detector in PyTorch, on a CPU or a GPU."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -11,11 +12,11 @@ from torch import Tensor
 from openvocab.errors import UserError
 from openvocab.hardware import choose_dtype
 from openvocab.inference.backend import Backend, Features, FoldedVocabulary
-from openvocab.inference.candidates import Candidates, suppress_on_host
+from openvocab.inference.candidates import Candidates, Selection, suppress_on_host
 from openvocab.inference.info import ModelInfo
 from openvocab.inference.masks import MaskInputs
 from openvocab.models.base import OpenVocabularyDetector
-from openvocab.models.device_detection import DeviceDetection
+from openvocab.models.device_detection import DeviceDetection, TooManyCandidates
 from openvocab.models.device_masks import decode_masks_on_device
 from openvocab.models.feature_cache import shared_cache
 from openvocab.text.encoders import weights_digest
@@ -26,10 +27,16 @@ if TYPE_CHECKING:
     from supervision import CompactMask
 
 
-def describe(model: OpenVocabularyDetector, classes: Sequence[str] = (), prompts: Sequence[str] = ()) -> ModelInfo:
+def describe(
+    model: OpenVocabularyDetector,
+    classes: Sequence[str] = (),
+    prompts: Sequence[str] = (),
+    class_thresholds: Mapping[str, float] | None = None,
+) -> ModelInfo:
     """Gather what prediction needs to know about a model.
 
     classes, prompts: the names that it looks for by default, and a prompt for each.
+    class_thresholds: the default score thresholds of some of those names.
     """
     return ModelInfo(
         settings=model.settings,
@@ -40,6 +47,7 @@ def describe(model: OpenVocabularyDetector, classes: Sequence[str] = (), prompts
         text_identity=model.text_encoder.identity,
         learned=model.learned.rows(),
         learned_width=model.learned.width,
+        class_thresholds=dict(class_thresholds or {}),
     )
 
 
@@ -87,8 +95,7 @@ class TorchBackend(Backend):
         self._feature_cache = shared_cache((self.info.identity, dtype)) if self.has_feature_split else None
         self._on_device = None
         if self.device.type != "cpu":  # made anew, since earlier graphs would read the earlier weights
-            iou = self.info.settings.nms_iou
-            self._on_device = DeviceDetection(self.network, self.device, iou, self.cuda_graphs)
+            self._on_device = DeviceDetection(self.network, self.device, self.cuda_graphs)
 
     def encode(self, prompts: Sequence[str]) -> np.ndarray:
         return self.text_encoder.embed(prompts)
@@ -120,13 +127,11 @@ class TorchBackend(Backend):
             return self.network.score_features(features, vocabulary, torch.tensor(float(score_thr)))
 
     @torch.inference_mode()
-    def detect(
-        self, pixels: np.ndarray, vocabulary: FoldedVocabulary, classes: Tensor, score_thr: float, limit: int
-    ) -> list[Candidates]:
-        if self._on_device is None:
-            return super().detect(pixels, vocabulary, classes, score_thr, limit)
-        with self._running:
-            return self._on_device(self.from_numpy(pixels), vocabulary, classes, score_thr, limit)
+    def detect(self, pixels: np.ndarray, vocabulary: FoldedVocabulary, selection: Selection) -> list[Candidates]:
+        if self._on_device is not None:
+            with self._running, suppress(TooManyCandidates):
+                return self._on_device(self.from_numpy(pixels), vocabulary, selection)
+        return super().detect(pixels, vocabulary, selection)
 
     @torch.inference_mode()
     def decode_masks(self, images: Sequence[MaskInputs]) -> list["CompactMask"]:

@@ -16,7 +16,7 @@ from openvocab.data.dataset import open_dataset
 from openvocab.errors import UserError
 from openvocab.evaluation.evaluator import Evaluator
 from openvocab.extras import import_quietly
-from openvocab.inference.candidates import Candidates, DenseCandidates
+from openvocab.inference.candidates import Candidates, DenseCandidates, Selection
 from openvocab.inference.letterbox import Letterbox
 from openvocab.inference.masks import MaskInputs, decode_masks
 from openvocab.inference.predictor import Predictor
@@ -215,9 +215,9 @@ def test_the_host_finishes_what_the_device_could_not_without_another_wait(case):
     with rehearsal() as gpu:
         given = {"labels": labels + 1, "scores": scores.clone(), "boxes": boxes}
         given = {name: each.to(gpu.device) for name, each in given.items()}
-        detection = device_detection.DeviceDetection(GivenCandidates(), gpu.device, 0.7, cuda_graphs=False)
+        detection = device_detection.DeviceDetection(GivenCandidates(), gpu.device, cuda_graphs=False)
         with gpu.counting() as waits:
-            found = detection(boxes, given, torch.arange(-1, 50, device=gpu.device), 0.1, limit)
+            found = detection(boxes, given, Selection(torch.arange(-1, 50, device=gpu.device), 0.1, 0.7, limit))
     assert len(waits) == 1
     for image, best in enumerate(found):
         np.testing.assert_equal(
