@@ -7,6 +7,7 @@ from mmengine.registry import MODELS
 from torch import Tensor, nn
 from torch.nn import functional
 
+from edadet.backbone import STRIDES
 from edadet.classifier import Classifier, Semantics, unit
 from edadet.dense_clip import ImageTower
 from edadet.pooling import TopKPooling
@@ -22,31 +23,47 @@ def global_alignment_loss(local: Tensor, whole: Tensor) -> Tensor:
     return (unit(local.float().mean((2, 3))) - unit(whole)).abs().sum(1).mean()
 
 
+def dense_alignment_loss(local: Tensor, dense: Tensor) -> Tensor:
+    """Compute our addition to the paper: Eq. 6's distance at every place, from CLIP's feature of that place.
+
+    local: (B, D, h, w) unit features.
+    dense: (B, D, h', w') CLIP's. Each is compared with the mean of the features that it covers.
+    """
+    return (unit(functional.adaptive_avg_pool2d(local, dense.shape[2:])) - dense).abs().sum(1).mean()
+
+
 class EarlyFeatures(nn.Module):
-    """F(I) of Eq. 3: some of the backbone's stages, projected, summed at stride 8 and mapped to CLIP's width.
+    """F(I) of Eq. 3: some of the backbone's stages, projected, summed at one stride and mapped to CLIP's width.
 
     channels: of the backbone's four stages.
-    stages: which of conv2_x to conv5_x are fused, as numbers from 2 to 5.
+    stages: which of conv2_x to conv5_x are fused, as numbers from 2 to 5. Deeper ones are upsampled, which is a
+        feature pyramid's top-down path.
     hidden: the channels of their sum.
     width: CLIP's.
+    stride: of the sum: 8, 16 or 32.
     """
 
-    def __init__(self, channels: Sequence[int], stages: Sequence[int], hidden: int, width: int) -> None:
+    def __init__(
+        self, channels: Sequence[int], stages: Sequence[int], hidden: int, width: int, stride: int = 8
+    ) -> None:
         super().__init__()
-        self.indices = [stage - 2 for stage in stages]
+        self.indices, self.level = [stage - 2 for stage in stages], STRIDES.index(stride)
         self.projections = nn.ModuleList(
             nn.Sequential(nn.Conv2d(channels[index], hidden, 1, bias=False), nn.GroupNorm(hidden // 8, hidden))
             for index in self.indices
         )
         self.widen = nn.Conv2d(hidden, width, 1)
 
-    def forward(self, stages: Sequence[Tensor]) -> Tensor:
-        """Map the backbone's four stages to (B, width, H / 8, W / 8)."""
-        size, parts = stages[1].shape[2:], []
+    def fuse(self, stages: Sequence[Tensor]) -> Tensor:
+        size, parts = stages[self.level].shape[2:], []
         for index, project in zip(self.indices, self.projections, strict=True):
             x = project(functional.avg_pool2d(stages[index], max(1, int(stages[index].shape[2]) // int(size[0]))))
-            parts.append(functional.interpolate(x, size, mode="bilinear") if index > 1 else x)
-        return self.widen(sum(parts[1:], parts[0]).relu())
+            parts.append(functional.interpolate(x, size, mode="bilinear") if index > self.level else x)
+        return sum(parts[1:], parts[0])
+
+    def forward(self, stages: Sequence[Tensor]) -> Tensor:
+        """Map the backbone's four stages to (B, width, H / stride, W / stride)."""
+        return self.widen(self.fuse(stages).relu())
 
 
 @MODELS.register_module()
@@ -54,9 +71,10 @@ class DenseClassifier(Classifier):
     """Gives every place of the image class scores, and pools them within each proposal.
 
     proposer, text_width: given by the detector. With a `clip_weight` of 1, the proposer may be None.
-    stages, hidden: see `EarlyFeatures`.
+    stages, hidden, stride: see `EarlyFeatures`.
     clip_weight: λ of Eq. 4. At 1 there is nothing to train.
     global_weight: that of Eq. 6 in the loss.
+    dense_weight: that of `dense_alignment_loss`, which is not in the paper.
     bins, top: see `TopKPooling`.
     """
 
@@ -66,8 +84,10 @@ class DenseClassifier(Classifier):
         text_width: int,
         stages: Sequence[int] = (2, 3),
         hidden: int = 256,
+        stride: int = 8,
         clip_weight: float = 0.25,
         global_weight: float = 0.5,
+        dense_weight: float = 0.0,
         bins: int = 14,
         top: int = 144,
         **kwargs: Any,
@@ -76,14 +96,14 @@ class DenseClassifier(Classifier):
         self.early = None
         if clip_weight < 1:
             assert proposer is not None
-            self.early = EarlyFeatures(proposer.channels, stages, hidden, text_width)
-        self.clip_weight, self.global_weight = clip_weight, global_weight if clip_weight < 1 else 0.0
+            self.early = EarlyFeatures(proposer.channels, stages, hidden, text_width, stride)
+        self.clip_weight, self.global_weight, self.dense_weight = clip_weight, global_weight, dense_weight
         self.view_weights = [weight for weight in (1 - clip_weight, clip_weight) if weight]
         self.pooling = TopKPooling(bins, top)
 
     @property
     def uses_clip(self) -> bool:  # type: ignore[override]
-        return bool(self.clip_weight or (self.training and self.global_weight))
+        return bool(self.clip_weight or (self.training and (self.global_weight or self.dense_weight)))
 
     def semantics(self, images: Tensor, proposals: Proposals, clip: ImageTower | None) -> Semantics:
         features = clip(images) if clip and self.uses_clip else None
@@ -94,6 +114,8 @@ class DenseClassifier(Classifier):
             views.insert(0, unit(local))
             if features and self.training and self.global_weight:
                 losses["loss_global"] = self.global_weight * global_alignment_loss(local, features.whole)
+            if features and self.training and self.dense_weight:
+                losses["loss_dense"] = self.dense_weight * dense_alignment_loss(views[0], features.dense)
         return Semantics(views, losses)
 
     def has_class_map(self) -> bool:

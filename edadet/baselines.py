@@ -11,6 +11,7 @@ from torchvision.ops import roi_align
 from edadet.classifier import Classifier, Semantics, unit
 from edadet.dense_clip import ImageTower
 from edadet.proposals import DetrProposer, Proposals, Proposer
+from openvocab.errors import UserError
 
 _CROP_SIZE, _CROPS_PER_BATCH = 224, 32
 
@@ -35,6 +36,8 @@ class ObjectClassifier(Classifier):
         self.widen = nn.Linear(proposer.width, text_width)
 
     def semantics(self, images: Tensor, proposals: Proposals, clip: ImageTower | None) -> Semantics:
+        if self.layers and not proposals.layer_inputs:
+            raise UserError("`feature_cache` keeps too little of this proposer for `own_layers`. Remove either.")
         queries = proposals.layer_inputs[self.first][0] if self.layers else proposals.queries
         for at, layer in self.layers.items():
             queries = layer(queries, **proposals.layer_inputs[int(at)][1])

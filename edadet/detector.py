@@ -1,6 +1,7 @@
 """The detector: class-agnostic proposals, and a classifier that names them."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,9 +14,10 @@ from edadet.classifier import Classes, Classifier, Semantics
 from edadet.dense_clip import FrozenTower
 from edadet.folded_base import added_features, named_views, views_of
 from edadet.folding import FoldedEdaDet
+from edadet.frozen_features import FrozenFeatures, propose_and_embed
 from edadet.masks import MaskHead
 from edadet.prompts import Background, background_embeddings, training_classes
-from edadet.proposals import Proposals, Proposer
+from edadet.proposals import DetrProposer, Proposals, Proposer
 from edadet.set_loss import normalisers
 from edadet.stock_parts import build_loss
 from openvocab.errors import UserError
@@ -79,6 +81,8 @@ class EdaDet(OpenVocabularyDetector):
             class_weight = loss_cls.get("loss_weight", 1.0) if loss_cls else 2.0
         self.objectness_power, self.class_weight, self.mask_weight = objectness_power, class_weight, mask_weight
         self._clip = FrozenTower(clip or {"type": "OpenClipDense"}, width)
+        self._proposer_config = proposer
+        self.frozen_features: FrozenFeatures | None = None
         self._feature_cache: SharedRef[FeatureCache] = SharedRef()
         self._training_background: Tensor | None = None
 
@@ -109,6 +113,11 @@ class EdaDet(OpenVocabularyDetector):
             return None
         return self._clip.on(self.device)
 
+    def keep_frozen_features(self, folder: Path) -> None:
+        if self.predicts_masks or not isinstance(self.proposer, DetrProposer):
+            raise UserError("`feature_cache` keeps too little for masks or for an RPN. Remove it from the config.")
+        self.frozen_features = FrozenFeatures(folder, self.proposer, self._proposer_config, self._clip.config)
+
     def background_embeddings(self) -> Tensor | None:
         """Give the (N, D) embeddings of the background names, or None if there are none."""
         return background_embeddings(self.background, self.text_encoder, self.device)
@@ -123,10 +132,7 @@ class EdaDet(OpenVocabularyDetector):
 
     def extract_features(self, images: Tensor) -> tuple[Proposals, Semantics]:
         """Compute all that does not depend on the prompts, from (B, 3, H, W) RGB in [0, 1]."""
-        proposals = self.proposer(images)
-        if self.classifier is None:
-            return proposals, Semantics([], {})
-        return proposals, self.classifier.semantics(images, proposals, self.clip())
+        return propose_and_embed(images, self.proposer, self.classifier, self.clip(), self.frozen_features)
 
     def _cached_features(self, cache: FeatureCache, images: Tensor) -> tuple[Proposals, Semantics]:
         def extract(image: Tensor) -> Features:

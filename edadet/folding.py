@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torchvision.ops import FrozenBatchNorm2d
 
 from edadet.folded_base import FoldedProposalScorer, as_images, named_views
+from edadet.frozen_features import propose_and_embed
 from edadet.pooling import kth_best
 from openvocab.errors import UserError
 from openvocab.models.feature_cache import Features
@@ -49,7 +50,7 @@ class FoldedEdaDet(FoldedProposalScorer):
             super().__init__(model.classifier, model.extensions, model.background, model.background_embeddings())
             clip, self.objectness_power = model.clip(), model.objectness_power
         self.proposer, self.mask_head, self.clip = deepcopy((model.proposer, model.mask_head, clip))
-        self.split = model.learned.split
+        self.split, self.frozen_features = model.learned.split, model.frozen_features
         self.has_dense_path = self.proposer.has_fixed_shapes
         self.eval()
         fuse_resnet_norms(self)
@@ -68,14 +69,14 @@ class FoldedEdaDet(FoldedProposalScorer):
         if torch.jit.is_tracing() and not self.proposer.exportable:
             raise UserError(f"A model with an {type(self.proposer).__name__} can't be exported.")
         images = as_images(pixels)
-        proposals = self.proposer(images)
+        proposals, semantics = propose_and_embed(
+            images, self.proposer, self.classifier, self.clip, self.frozen_features
+        )
         features = {
             "objectness": proposals.objectness.sigmoid() ** self.objectness_power,
             "corners": proposals.corners(),
             "pixel_boxes": proposals.pixel_boxes(images),
-        }
-        if self.classifier is not None:
-            features |= named_views(self.classifier.semantics(images, proposals, self.clip).views)
+        } | named_views(semantics.views)
         if self.mask_head is not None:
             coefficients, prototypes = self.mask_head(proposals.queries, proposals.stages)
             features |= {"mask_coefficients": coefficients, "mask_prototypes": prototypes}

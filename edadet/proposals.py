@@ -13,6 +13,7 @@ from huggingface_hub import hf_hub_download
 from mmengine.config import ConfigDict
 from mmengine.registry import MODELS
 from torch import Tensor, nn
+from torch.nn import functional
 
 from edadet.backbone import STRIDES, TimmStages
 from edadet.boxes import corners
@@ -24,6 +25,7 @@ from openvocab.errors import check_keys
 from openvocab.loading.batch import Batch
 from openvocab.models.backbones import IMAGENET, build_backbone
 from openvocab.models.building import join_attention_inputs
+from openvocab.models.feature_cache import Features
 
 # isort: split
 from mmdet.models.detectors import DETR, DetectionTransformer
@@ -132,6 +134,19 @@ class DetrProposer(Proposer):
         inputs = [(positional[0], named) for positional, named in calls]
         return Proposals(*layers[-1], layers[:-1], decoded["hidden_states"][-1], stages, inputs)
 
+    def to_features(self, proposals: Proposals) -> Features:
+        """Give what a classifier reads of a frozen proposer's output, in few bytes: no map is finer than stride 8."""
+        stages = [functional.avg_pool2d(proposals.stages[0], 2), *proposals.stages[1:]]
+        maps = {f"stage_{at}": stage.permute(0, 2, 3, 1).bfloat16() for at, stage in enumerate(stages)}
+        return maps | {"objectness": proposals.objectness, "boxes": proposals.boxes, "queries": proposals.queries}
+
+    def from_features(self, features: Features) -> Proposals:
+        """Undo `to_features`."""
+        stages = [features[f"stage_{at}"].permute(0, 3, 1, 2) for at in range(len(STRIDES))]
+        if not torch.is_autocast_enabled(stages[0].device.type):
+            stages = [stage.float() for stage in stages]
+        return Proposals(features["objectness"], features["boxes"], [], features["queries"].float(), stages, [])
+
 
 def _transformer_cfg(
     layers: int, width: int, hidden: int, dropout: float, **attention_cfgs: dict[str, Any]
@@ -232,6 +247,17 @@ class PublicDetrProposer(DetrProposer):
 
     def init_weights(self) -> None:
         self.load_state_dict(public_detr_state())
+
+    def to_features(self, proposals: Proposals) -> Features:
+        shared = proposals.layer_inputs[0][1]  # every decoder layer gets the same, but for its query
+        queries = torch.stack([query.float() for query, _ in proposals.layer_inputs], 1)
+        inputs = {name: shared[name].float() for name in ("key", "key_pos", "query_pos")}
+        return super().to_features(proposals) | inputs | {"layer_queries": queries}
+
+    def from_features(self, features: Features) -> Proposals:
+        shared = {name: features[name] for name in ("key", "key_pos", "query_pos")} | {"value": features["key"]}
+        inputs = [(query, shared) for query in features["layer_queries"].unbind(1)]
+        return super().from_features(features)._replace(layer_inputs=inputs)
 
 
 def public_detr_state() -> dict[str, Tensor]:

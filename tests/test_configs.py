@@ -52,6 +52,8 @@ def shrink(model, name):
         model.backbone.update(widen_factor=0.25, deepen_factor=0.33)
     if model.type == "EdaDet":
         model.clip = {"type": "RandomDenseClip"}
+        if model.proposer.type == "PublicDetrProposer":  # it has one size, and fetches its weights
+            model.proposer = {"type": "DeformableProposer", "backbone": dict(builders.TINY_BACKBONE)}
         vit = {"name": "vit_tiny_patch16_224"} if "vit" in model.proposer.backbone.name else {}
         model.proposer.backbone.update(builders.TINY_BACKBONE | vit)
         model.proposer.update(

@@ -13,7 +13,9 @@ model = dict(
         loss=dict(extra_thr=0.7),
     ),
     classifier=dict(
-        type="DenseClassifier", stages=(2, 3), clip_weight=0.25, global_weight=0.5, top=144, temperature=0.01
+        type="DenseClassifier",
+        stages=(2, 3, 4, 5),  # the deeper two join the paper's two from the top down
+        **dict(clip_weight=0.25, global_weight=0.5, top=144, temperature=0.01),
     ),
     background=dict(below=48),
 )

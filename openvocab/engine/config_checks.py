@@ -27,7 +27,7 @@ from openvocab.errors import UserError, check_keys, suggestion
 from openvocab.loading.registries import nested_sections
 from openvocab.plugins import plugin_packages
 
-_OUR_SETTINGS = ["load_fresh", "load_dropped", "trainable", "compile", "cuda_graphs", "sync_bn"]
+_OUR_SETTINGS = ["load_fresh", "load_dropped", "trainable", "feature_cache", "compile", "cuda_graphs", "sync_bn"]
 _MMENGINES_OTHER_SETTINGS = [
     "custom_imports",
     "find_unused_parameters",

@@ -29,6 +29,7 @@ from openvocab.engine.work_dir import set_aside_earlier_run
 from openvocab.errors import UserError
 from openvocab.files import atomic_path
 from openvocab.loading.registries import require_type
+from openvocab.loading.samples import Augmentation
 from openvocab.models.base import OpenVocabularyDetector
 from openvocab.models.building import build_detector, load_state
 from openvocab.models.loading import load_model
@@ -52,6 +53,7 @@ class OpenVocabRunner(Runner):
     load_from: any MODEL. load_fresh, load_dropped: see `load_state`.
     resume: True for the work folder's latest checkpoint if there is one, or a checkpoint's path.
     trainable: see `OpenVocabularyDetector.train_only`.
+    feature_cache: a folder for `OpenVocabularyDetector.keep_frozen_features`.
     compile: True, or the arguments of `torch.compile`, for `OpenVocabularyDetector.compiled_parts`.
     cuda_graphs: whether CUDA graphs run each batch's forward and backward pass.
     sync_bn: True for our `SyncBatchNorm`, or one of MMEngine's names, which apply only on GPUs.
@@ -102,6 +104,12 @@ class OpenVocabRunner(Runner):
         if self.cfg.get("trainable"):
             self._kept_classes = dict(zip(start.classes, start.prompts, strict=True)) if start else {}
             detector.train_only(self._substrings("trainable"))
+        if self.cfg.get("feature_cache"):
+            if self._train_loop is None:
+                detector.requires_grad_(False)
+            else:
+                _check_samples_repeat(self._train_dataloader)
+            detector.keep_frozen_features(Path(self.cfg.feature_cache))
         return detector.to(memory_format=torch.channels_last)
 
     def _training_prompts(self) -> list[str]:
@@ -245,6 +253,16 @@ def _fills_network(start: SavedModel, detector: OpenVocabularyDetector) -> bool:
     state, text = detector.adapt_state(start.state), tuple(detector.prefixes([detector.text_encoder]))
     wanted = {name: value for name, value in detector.state_dict().items() if not name.startswith(text)}
     return all(name in state and state[name].shape == value.shape for name, value in wanted.items())
+
+
+def _check_samples_repeat(dataloader: dict[str, Any]) -> None:
+    """Features are kept under their pixels, so with random augmentation they would fill the disk and never be read."""
+    settings = Augmentation(**dataloader.get("augmentation") or {})
+    if dataloader.get("pipeline") or settings.mosaic or any((settings.scale, settings.translate, *settings.hsv)):
+        raise UserError(
+            "`feature_cache` needs the same pixels in every epoch. Remove train_dataloader.pipeline, and set "
+            "train_dataloader.augmentation to dict(mosaic=False, scale=0, translate=0, hsv=(0, 0, 0))."
+        )
 
 
 def _check_graphs_apply(model: OpenVocabularyDetector) -> None:

@@ -1,6 +1,7 @@
 """What a detector implements to be trained, evaluated, run and exported by the shared code."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -190,6 +191,10 @@ class OpenVocabularyDetector(BaseModel):
         """Fix the list of prompts that the batches' `prompt_ids` index. Call it once the model is on `device`."""
         self.text_encoder.prepare_training(prompts, device)
         self.learned.prepare_training(prompts, device, self.text_encoder.embed)
+
+    def keep_frozen_features(self, folder: Path) -> None:
+        """From now on, keep the frozen parts' features of each image in `folder`, and reuse them. It is optional."""
+        raise UserError(f"{type(self).__name__} keeps no features on disk. Remove `feature_cache` from the config.")
 
     def to_device(self, batch: Batch) -> Batch:
         """Start to copy a batch from the host, along with its prompts' text, so that `loss` needs the host no more."""

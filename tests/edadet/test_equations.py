@@ -1,6 +1,7 @@
 """Each equation beside a slow, direct version."""
 
 from copy import deepcopy
+from itertools import product
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ from mmengine.structures import InstanceData
 from torch.nn import functional
 from torchvision.ops import roi_align
 
-from edadet.alignment import DenseClassifier, global_alignment_loss
+from edadet.alignment import DenseClassifier, dense_alignment_loss, global_alignment_loss
 from edadet.boxes import corners
 from edadet.classifier import Classes
 from edadet.dense_clip import resized_positions
@@ -152,6 +153,15 @@ def test_global_alignment_is_the_l1_distance_of_the_pooled_map():
     means = [each.flatten(1).mean(1) for each in local]
     expected = sum((a / a.norm() - b / b.norm()).abs().sum() for a, b in zip(means, whole, strict=True)) / 2
     torch.testing.assert_close(global_alignment_loss(local, whole), expected)
+
+
+def test_the_dense_loss_compares_each_of_clip_s_patches_with_the_places_that_it_covers():
+    local, dense = (functional.normalize(torch.randn(2, 8, *size)) for size in ((4, 6), (2, 3)))
+    distances = []
+    for image, row, column in product(range(2), range(2), range(3)):
+        mean = local[image, :, 2 * row : 2 * row + 2, 2 * column : 2 * column + 2].mean((1, 2))
+        distances.append((mean / mean.norm() - dense[image, :, row, column]).abs().sum())
+    torch.testing.assert_close(dense_alignment_loss(local, dense), sum(distances) / 12)
 
 
 def test_the_box_losses_are_mmdetection_s():
