@@ -13,8 +13,8 @@ import numpy as np
 
 from openvocab.data.classes import rows_with_classes, select_classes
 from openvocab.data.discovery import choose_split, find_all_splits
-from openvocab.data.model_boxes import add_model_boxes
-from openvocab.data.split import Split
+from openvocab.data.model_boxes import add_model_boxes, with_pseudo
+from openvocab.data.split import Split, rows_of_part
 from openvocab.data.table import AnnotationTable, with_columns
 from openvocab.errors import UserError
 from openvocab.files import PathLike, data_path
@@ -128,6 +128,7 @@ def open_dataset(
     model_boxes: Sequence[dict[str, Any]] = (),
     images_with: str | list[str] | None = None,
     federated: bool = True,
+    trust_model_labels: bool = False,
 ) -> RegionTextDataset:
     """Open a dataset, and refuse one that has faulty records. Configs call this as `RegionTextDataset`.
 
@@ -140,6 +141,7 @@ def open_dataset(
     model_boxes: for each results file whose detections are added, the arguments of `add_model_boxes`.
     images_with: keeps only the images on which the file has a box of these classes, which are given as `classes` is.
     federated: False ignores LVIS's lists, so that every class without a box on an image is a negative there.
+    trust_model_labels: True learns the boxes and masks of a model-labelled file too, and not only its classes.
     """
     chosen = choose_split(find_all_splits(data_path(annotations)), split)
     dataset = RegionTextDataset.of(chosen, images)
@@ -149,6 +151,8 @@ def open_dataset(
         raise UserError(table.faults.messages[0] + (others if table.faults.count > 1 else ""))
     for problem in (*chosen.problems, *table.describe_warnings()):
         logger.warning(problem)
+    if trust_model_labels:
+        table = with_pseudo(table, False)
     kept_rows = None if images_with is None else rows_with_classes(table, images_with)
     if classes is not None:
         table = select_classes(table, classes)
@@ -159,8 +163,7 @@ def open_dataset(
     if not federated and table.kind == "federated":
         table = replace(table, kind="detection")
     if part is not None:
-        start, stop = (round(share * len(table)) for share in part)
-        table = table.take_images(np.sort(np.random.RandomState(0).permutation(len(table))[start:stop]))
+        table = table.take_images(rows_of_part(len(table), part))
     if max_images is not None:
         table = table.take_images(np.arange(min(max_images, len(table))))
     dataset.table = table

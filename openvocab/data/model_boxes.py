@@ -1,4 +1,6 @@
-"""Training boxes that a model made: extra proposals, and self-training's labels."""
+"""Training boxes that a model made: extra proposals, self-training's labels, and model-labelled datasets."""
+
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
@@ -6,10 +8,20 @@ from pycocotools.mask import iou
 
 from openvocab.data.classes import base_and_novel
 from openvocab.data.results import Results, read_results
-from openvocab.data.table import AnnotationTable, region_table
+from openvocab.data.table import AnnotationTable, region_table, with_columns
 from openvocab.files import PathLike, data_path
 
 _MAX_IOU = 0.3
+
+
+def is_model_labelled(table: AnnotationTable) -> bool:
+    """Tell whether a model labelled any of the boxes."""
+    return bool(table.regions["pseudo"].to_numpy().any())
+
+
+def with_pseudo(table: AnnotationTable, pseudo: bool) -> AnnotationTable:
+    """Mark all boxes as a model's, which add no box or mask loss, or mark none."""
+    return replace(table, regions=with_columns(table.regions, pseudo=np.full(table.regions.num_rows, pseudo)))
 
 
 def add_model_boxes(

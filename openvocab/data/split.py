@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import numpy as np
 from filelock import FileLock
 
 from openvocab.data.listing import Listing, is_mask_folder
@@ -14,6 +15,9 @@ from openvocab.data.table import AnnotationTable
 from openvocab.files import atomic_path, cache_path, digest, file_stamp
 
 logger = logging.getLogger(__name__)
+
+# A dataset without a validation split trains on this share of its images, if it has enough of them.
+TRAINING_SHARE, FEWEST_TO_SPLIT = 0.8, 10
 
 _CACHE_VERSION = 3
 _ROLES = {
@@ -75,6 +79,12 @@ def _quick_stamp(path: Path) -> tuple[str, int, int, int]:
     """Like `file_stamp`, without resolving links, which takes most of the time when every image has a file."""
     status = path.stat()
     return str(path.absolute()), status.st_ino, status.st_mtime_ns, status.st_ctime_ns
+
+
+def rows_of_part(count: int, part: tuple[float, float]) -> np.ndarray:
+    """Give the rising rows in a range of a fixed shuffle of `count` images, such as (0, 0.8) for 80% of them."""
+    start, stop = (round(share * count) for share in part)
+    return np.sort(np.random.RandomState(0).permutation(count)[start:stop])
 
 
 def role_of(name: str) -> str | None:

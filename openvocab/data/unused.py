@@ -60,6 +60,8 @@ def find_unused(
 
 def _kind(file: Path, listing: Listing) -> _Unused | None:
     """None for a file that is neither an image nor labels, such as a README or a list of class names."""
+    if file.name.endswith(".sheet.jpg"):  # `label` draws these
+        return None
     if listing.is_mask_image(file) or coco.is_other_task(file):
         return _Unused.OTHER_TASKS
     if is_image_name(file) or (mimetypes.guess_type(file.name)[0] or "").startswith("image/"):

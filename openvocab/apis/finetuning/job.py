@@ -15,8 +15,9 @@ from openvocab.apis.finetuning.report import Outcome, write_report
 from openvocab.apis.opening import absolute_model, open_torch_backend
 from openvocab.data.dataset import open_dataset
 from openvocab.data.discovery import find_all_splits, readable, with_role
+from openvocab.data.model_boxes import is_model_labelled
 from openvocab.data.results import read_results
-from openvocab.data.split import role_of
+from openvocab.data.split import FEWEST_TO_SPLIT, TRAINING_SHARE, role_of
 from openvocab.engine import jobs
 from openvocab.engine.launch import find_launcher
 from openvocab.errors import UserError
@@ -29,9 +30,6 @@ from openvocab.models.feature_cache import sharing_features
 from openvocab.models.loading import load_model
 
 logger = logging.getLogger(__name__)
-
-_TRAINING_SHARE = 0.8
-_FEWEST_TO_SPLIT = 10
 
 
 class Finetuned(NamedTuple):
@@ -107,8 +105,10 @@ def finetune(
     if earlier:
         request = request.continuing(earlier, folder)
     splits, note = choose_splits(data, Path(request.images) if request.images else None)
-    logger.info(note)
     evaluators = [Evaluator(open_dataset(**splits["val"]))]
+    if is_model_labelled(evaluators[0].dataset.table):
+        note += " The validation data is model-labelled, so scores measure agreement with its teacher."
+    logger.info(note)
     if request.check:
         evaluators.append(Evaluator(open_dataset(request.check, request.check_images)))
     for evaluator in evaluators:
@@ -145,6 +145,8 @@ def _resolved(path: Path | None) -> str | None:
 
 def _build_config(request: Request, splits: dict[str, dict[str, Any]], scratch: Config | None) -> Config:
     training = open_dataset(**splits["train"])
+    if is_model_labelled(training.table):  # no other data would teach the boxes
+        splits = splits | {"train": splits["train"] | {"trust_model_labels": True}}
     start = storable(scratch.model.to_dict() if scratch else load_model(request.model).config)
     if request.size:
         start["input_size"] = request.size
@@ -212,11 +214,11 @@ def choose_splits(data: Path, images: Path | None) -> tuple[dict[str, dict[str, 
     if others:
         validation = shared | {"split": others[0].name}
         return {"train": training, "val": validation}, f"Trained on {chosen.name}, validated on {others[0].name}."
-    if len(chosen.table()) < _FEWEST_TO_SPLIT:
+    if len(chosen.table()) < FEWEST_TO_SPLIT:
         note = "Too few images to hold any out: scores are on the training images."
         return {"train": training, "val": training}, note
     parts: dict[str, Any] = {
-        "train": training | {"part": (0, _TRAINING_SHARE)},
-        "val": training | {"part": (_TRAINING_SHARE, 1)},
+        "train": training | {"part": (0, TRAINING_SHARE)},
+        "val": training | {"part": (TRAINING_SHARE, 1)},
     }
-    return parts, f"Trained on {_TRAINING_SHARE:.0%} of {chosen.name}, validated on the rest."
+    return parts, f"Trained on {TRAINING_SHARE:.0%} of {chosen.name}, validated on the rest."

@@ -1,1 +1,1 @@
-"""Pseudo-labelling of image-text data (YOLO-World, section 3.4)."""
+"""Model-labelled data: from class names, or from captions (YOLO-World, section 3.4)."""

@@ -1,35 +1,30 @@
-"""`openvocab label`: streaming, shared among ranks, and resumable."""
+"""`openvocab label` with captions: streaming, shared among ranks, and resumable."""
 
 import logging
 import shutil
 from collections import Counter
 from collections.abc import Iterator
 from functools import partial
-from itertools import islice
 from pathlib import Path
 
 import numpy as np
-from mmengine.dist import get_dist_info
-from tqdm import tqdm
 
 from openvocab.apis.labelling.captions import Captioned, input_files, read_captioned
-from openvocab.apis.labelling.journal import Entry, Journal
+from openvocab.apis.labelling.grounding import Entry, in_order, write_grounding
+from openvocab.apis.labelling.journal import Journal
 from openvocab.apis.labelling.labeller import CLIP, Example, Labeller
-from openvocab.apis.labelling.teachers import Teacher
-from openvocab.engine.launch import find_launcher, join_job, leave_job, wait_for_ranks
+from openvocab.apis.labelling.ranks import Rank
+from openvocab.apis.labelling.sheets import Sample, contact_sheet
+from openvocab.apis.labelling.teachers import Teacher, teacher_name, teacher_stamps
+from openvocab.data.writers.dataset import DESCRIPTION
 from openvocab.errors import UserError
 from openvocab.files import atomic_path, digest, file_stamp
-from openvocab.inference.letterbox import Letterbox
-from openvocab.media.detections import ImageDetections
-from openvocab.media.drawing import draw
-from openvocab.media.images import UnreadableImage, decode_image, locate, read_image, write_image
+from openvocab.media.images import UnreadableImage, decode_image, locate, write_image
 from openvocab.outputs import GROUNDING, check_outputs, free_path
 from openvocab.plugins import default_teacher
 from openvocab.threads import map_ahead
 
 logger = logging.getLogger(__name__)
-
-_SHEET_COLUMNS, _SHEET_ROWS, _SHEET_TILE = 4, 3, 416
 
 
 def label(
@@ -50,18 +45,15 @@ def label(
     """
     inputs = input_files(captions)
     check_outputs((out, GROUNDING), inputs=[*inputs, teacher])
-    device = join_job(find_launcher(), backend="gloo")  # the ranks only wait for each other
-    (rank, world_size), teacher = get_dist_info(), teacher or default_teacher()
-    labeller = Labeller(Teacher(teacher, device), device, region_thr, image_thr)
-    method = {"teacher": Path(teacher).name if Path(teacher).exists() else teacher, "clip": "/".join(CLIP)}
+    rank, teacher = Rank(), teacher or default_teacher()
+    labeller = Labeller(Teacher(teacher, rank.device), rank.device, region_thr, image_thr)
+    method = {"teacher": teacher_name(teacher), "clip": "/".join(CLIP)}
     settings = method | {"region_thr": labeller.region_thr, "image_thr": labeller.image_thr}
-    stamps = [file_stamp(file)[:3] for file in (*inputs, Path(teacher)) if file.is_file()]
-    journal = Journal(out.with_name(f"{out.name}.unfinished") / digest(settings, stamps, str(images.resolve())))
+    stamps = [file_stamp(file)[:3] for file in inputs if file.is_file()] + teacher_stamps(teacher)
+    journal = Journal(out.with_name(f"{out.name}.unfinished") / digest(settings, stamps, str(images.resolve())), Entry)
 
-    own = (pair for pair in enumerate(read_captioned(captions, images)) if pair[0] % world_size == rank)
-    loaded = map_ahead(partial(_load, labeller), _not_done(own, journal), threads=2)
-    progress = iter(tqdm(loaded, "Labelling", unit=" images", delay=2, disable=rank > 0 or None))
-    while batch := list(islice(progress, 16 if device.type == "cuda" else 4)):
+    own = rank.share(enumerate(read_captioned(captions, images)))
+    for batch in rank.batches(map_ahead(partial(_load, labeller), _not_done(own, journal), threads=2)):
         examples = [example for _, _, example in batch if example]
         records = iter(labeller(examples) if examples else ())
         for entry, captioned, example in batch:
@@ -70,20 +62,20 @@ def label(
                 with atomic_path(images / entry.file) as path:
                     path.write_bytes(captioned.read() or b"")
         journal.append(entry for entry, _, _ in batch)
-    wait_for_ranks()
-    leave_job()
-    if rank > 0:
+    if not rank.finish():
         return {}
 
-    counts = dict(sorted(journal.counts().items(), key=lambda stage: (stage[0].split()[0], -stage[1])))
+    totals = Counter[str]()
+    for entry in in_order(journal):
+        totals.update(entry.counts)
+    counts = dict(sorted(totals.items(), key=lambda stage: (stage[0].split()[0], -stage[1])))
     if not counts.get("boxes kept"):
         shutil.rmtree(journal.folder.parent)  # or the next run would take the missing images for done
         raise UserError(f"Nothing was labelled, so {out} was not written. {_why_nothing(counts, images)}")
-    description = "Model-labelled: no person has checked these boxes."
-    journal.write_grounding(out, {"description": description, "model_labelled": True, **settings, "counts": counts})
+    write_grounding(journal, out, {"description": DESCRIPTION, "model_labelled": True, **settings, "counts": counts})
     if out.is_file():  # and not a stream
         sheet = free_path(out.with_name(f"{out.stem}.sheet.jpg"))
-        _write_contact_sheet(journal, images, sheet)
+        write_image(sheet, contact_sheet(_sample(each, images) for each in in_order(journal) if each.records))
         logger.info("The contact sheet is %s.", sheet)
     shutil.rmtree(journal.folder.parent)
     return counts
@@ -101,8 +93,8 @@ def _why_nothing(counts: dict[str, int], images: Path) -> str:
     return f"{advice} ({stages or 'images: 0'})"
 
 
-def _not_done(items: Iterator[tuple[int, Captioned]], journal: Journal) -> Iterator[tuple[int, Captioned]]:
-    done, reached = (entry.index for entry in journal), -1.0
+def _not_done(items: Iterator[tuple[int, Captioned]], journal: Journal[Entry]) -> Iterator[tuple[int, Captioned]]:
+    done, reached = (entry.index for entry in in_order(journal)), -1.0
     for index, captioned in items:
         while reached < index:
             reached = next(done, np.inf)
@@ -128,18 +120,10 @@ def _load(labeller: Labeller, item: tuple[int, Captioned]) -> tuple[Entry, Capti
     return entry, captioned, Example(image, captions, counts)
 
 
-def _write_contact_sheet(journal: Journal, images: Path, path: Path) -> None:
-    """The first kept caption of the first images."""
-    sheet = np.full((_SHEET_ROWS, _SHEET_COLUMNS, _SHEET_TILE, _SHEET_TILE, 3), 255, np.uint8)
-    for tile, entry in zip(
-        sheet.reshape(-1, *sheet.shape[2:]), (each for each in journal if each.records), strict=False
-    ):
-        image, (record, *_) = read_image(locate(images, entry.file) or entry.file), entry.records
-        letterbox, regions = Letterbox.fit(image, _SHEET_TILE, square=True), record["regions"]
-        boxes = letterbox.to_canvas(np.reshape([each["bbox"] for each in regions], (-1, 2, 2)).cumsum(1))
-        names = [record["caption"][slice(*each["tokens_positive"][0])] for each in regions]
-        found = ImageDetections(
-            boxes, np.array([each["score"] for each in regions]), np.array([names.index(each) for each in names])
-        )
-        tile[:] = draw(letterbox.apply(image), found, names)
-    write_image(path, np.vstack([np.hstack(list(row)) for row in sheet]))
+def _sample(entry: Entry, images: Path) -> Sample:
+    """Give an image's first kept caption, for the contact sheet."""
+    caption, regions = entry.records[0]["caption"], entry.records[0]["regions"]
+    names = [caption[slice(*each["tokens_positive"][0])] for each in regions]
+    boxes, scores = ([each[key] for each in regions] for key in ("bbox", "score"))
+    path = locate(images, entry.file) or images / entry.file
+    return Sample(path, boxes, scores, [names.index(each) for each in names], names)

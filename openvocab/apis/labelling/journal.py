@@ -1,96 +1,38 @@
-"""What has been labelled so far, a line for each image, and the grounding file that is made of it at the end."""
+"""What has been labelled so far, a line for each image."""
 
-import heapq
 import uuid
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Generic, TypeVar
 
 import msgspec
 
-from openvocab.files import atomic_path
+Entry = TypeVar("Entry", bound=msgspec.Struct)
 
 
-class Entry(msgspec.Struct):
-    """The outcome for one image.
-
-    index: the image's position in the input.
-    counts: of what happened to it at each stage.
-    records: its kept captions with their regions, from `Labeller`.
-    """
-
-    index: int
-    counts: dict[str, int]
-    file: str = ""
-    width: int = 0
-    height: int = 0
-    records: list[dict[str, Any]] = msgspec.field(default_factory=list)
-
-
-class Journal:
+class Journal(Generic[Entry]):
     """Keeps entries on disk, so that a job can resume.
 
     Each run of each rank appends to a file of its own, so a kill can cut only a file's last line.
+
+    folder: where its files are. All ranks must see it.
+    entry_type: what a line holds.
     """
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, entry_type: type[Entry]) -> None:
+        self.folder, self._decoder = folder, msgspec.json.Decoder(entry_type)
         folder.mkdir(parents=True, exist_ok=True)
         self._own = folder / f"{uuid.uuid4().hex}.jsonl"
 
     def append(self, entries: Iterable[Entry]) -> None:
-        """Add entries, in the input's order."""
+        """Add entries to this run's file."""
         with self._own.open("ab") as file:
             file.write(b"".join(msgspec.json.encode(entry) + b"\n" for entry in entries))
 
-    def __iter__(self) -> Iterator[Entry]:
-        """In the input's order, each once."""
-        last = -1
-        for entry in heapq.merge(*map(_read, sorted(self.folder.glob("*.jsonl"))), key=lambda each: each.index):
-            if entry.index > last:
-                last = entry.index
-                yield entry
+    def runs(self) -> list[Iterator[Entry]]:
+        """Give the entries of each run of each rank, in the order in which they were added."""
+        return [self._read(path) for path in sorted(self.folder.glob("*.jsonl"))]
 
-    def counts(self) -> Counter[str]:
-        """Sum the counts of all entries."""
-        total = Counter[str]()
-        for entry in self:
-            total.update(entry.counts)
-        return total
-
-    def write_grounding(self, path: Path, info: dict[str, Any]) -> None:
-        """Write all records in MDETR's format, in which each caption of an image is an image record of its own."""
-
-        def records() -> Iterator[tuple[int, tuple[Entry, dict[str, Any]]]]:
-            return enumerate(((entry, record) for entry in self for record in entry.records), 1)
-
-        images = (
-            {"id": id_, "file_name": entry.file, "width": entry.width, "height": entry.height}
-            | {"caption": record["caption"], "score": record["score"]}
-            for id_, (entry, record) in records()
-        )
-        regions = ((image_id, region) for image_id, (_, record) in records() for region in record["regions"])
-        annotations = (
-            {"id": id_, "image_id": image_id, "category_id": 1, "iscrowd": 0, "area": each["bbox"][2] * each["bbox"][3]}
-            | each
-            for id_, (image_id, each) in enumerate(regions, 1)
-        )
-        with atomic_path(path) as partial, partial.open("wb") as file:
-            file.write(msgspec.json.encode({"info": info, "categories": [{"id": 1, "name": "object"}]})[:-1])
-            _write_list(file, b"images", images)
-            _write_list(file, b"annotations", annotations)
-            file.write(b"}\n")
-
-
-def _read(path: Path) -> Iterator[Entry]:
-    with path.open("rb") as file:
-        yield from (msgspec.json.decode(line, type=Entry) for line in file if line.endswith(b"\n"))
-
-
-def _write_list(file: BinaryIO, name: bytes, values: Iterable[object]) -> None:
-    file.write(b',\n"' + name + b'":[')
-    for index, value in enumerate(values):
-        file.write(b",\n" if index else b"\n")
-        file.write(msgspec.json.encode(value))
-    file.write(b"]")
+    def _read(self, path: Path) -> Iterator[Entry]:
+        with path.open("rb") as file:
+            yield from (self._decoder.decode(line) for line in file if line.endswith(b"\n"))

@@ -12,7 +12,7 @@ from PIL import Image
 from torch import Tensor
 from torch.nn import functional
 
-from openvocab.apis.labelling.teachers import Teacher
+from openvocab.apis.labelling.teachers import Teacher, as_xywh
 from openvocab.errors import UserError
 from openvocab.hardware import autocast, choose_dtype
 from openvocab.media.detections import ImageDetections
@@ -139,7 +139,7 @@ class Labeller:
                 continue
             regions = [
                 {
-                    "bbox": _as_xywh(found.boxes[at]),
+                    "bbox": as_xywh(found.boxes[at]),
                     "tokens_positive": [spans[phrases[found.labels[at]]]],
                     "score": round(float(scores[at]), 4),
                     "confidence": round(float(found.scores[at]), 4),
@@ -149,8 +149,3 @@ class Labeller:
             counts.update({"captions kept": 1, "boxes kept": len(regions)})
             records.append({"caption": caption.text, "score": round(score, 4), "regions": regions})
         return records
-
-
-def _as_xywh(box: np.ndarray) -> list[float]:
-    x1, y1, x2, y2 = box
-    return np.array([x1, y1, x2 - x1, y2 - y1], float).round(2).tolist()

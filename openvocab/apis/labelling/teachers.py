@@ -1,12 +1,15 @@
-"""The detector that proposes boxes for phrases."""
+"""The detector that proposes boxes."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
 import torch
 
-from openvocab.apis.opening import open_backend
+from openvocab.apis.opening import absolute_model, open_backend
+from openvocab.data.listing import Listing
 from openvocab.errors import UserError
+from openvocab.files import file_stamp
 from openvocab.inference.predictor import Predictor
 from openvocab.media.detections import ImageDetections
 from openvocab.text.vocabulary import Vocabulary
@@ -36,3 +39,20 @@ class Teacher:
             predictor.set_vocabulary(Vocabulary.of(own))
             found.append(predictor.detect_in_features(features))
         return found
+
+
+def teacher_name(model: str) -> str:
+    """Name a MODEL for the labels' metadata, without the folders of this computer."""
+    return Path(model).name if Path(model).exists() else model
+
+
+def teacher_stamps(model: str) -> list[tuple[str, int, int]]:
+    """Give what changes when a MODEL's file or folder does, or [] for a name."""
+    path = absolute_model(model)
+    return [file_stamp(file)[:3] for file in Listing(path).files()] if isinstance(path, Path) else []
+
+
+def as_xywh(box: np.ndarray) -> list[float]:
+    """Convert an xyxy box to xywh, in hundredths of a pixel."""
+    x1, y1, x2, y2 = box.astype(float).round(2)
+    return np.array([x1, y1, x2 - x1, y2 - y1]).round(2).tolist()

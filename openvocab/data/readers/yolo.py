@@ -11,12 +11,16 @@ from typing import Any
 import yaml
 
 from openvocab.data.listing import Listing
+from openvocab.data.model_boxes import with_pseudo
 from openvocab.data.readers import yolo_labels
 from openvocab.data.split import Split, group_by_role, role_of
+from openvocab.data.table import AnnotationTable
 from openvocab.errors import UserError
 from openvocab.files import read_lines, read_text
 from openvocab.media.images import as_written, is_image_name, locate
 from openvocab.text.vocabulary import clean
+
+MODEL_LABELLED = "# model_labelled: true"  # a line of a data.yaml
 
 _SETTINGS_SUFFIXES = (".yaml", ".yml", ".data")
 _NAMES_FILES = ("classes.txt", "labels.txt", "_darknet.labels")
@@ -30,19 +34,25 @@ class _Settings:
 
     files: where it was read, the main file first.
     names, keypoint_numbers: as for `yolo_labels.read`.
+    is_model_labelled: whether the main file says so.
     """
 
     files: list[Path]
     names: dict[int, str]
     keypoint_numbers: int = 0
+    is_model_labelled: bool = False
 
     def split(self, name: str, images: list[Path], folders: Sequence[Path], problems: Sequence[str] = ()) -> Split:
         """Make the split of these images. The other arguments are `Split`'s."""
         pairs = yolo_labels.pair_with_labels(images)
         inputs = [*self.files, *(each for pair in pairs for each in pair if each and each.exists())]
-        read = partial(yolo_labels.read, self.files[0], self.names, self.keypoint_numbers, pairs)
+        read = partial(self._read, pairs)
         root = self.files[0].resolve().parent
         return Split(name, read, inputs, [root], folders=folders, problems=problems, missing=not images)
+
+    def _read(self, pairs: Sequence[yolo_labels.Pair]) -> AnnotationTable:
+        table = yolo_labels.read(self.files[0], self.names, self.keypoint_numbers, pairs)
+        return with_pseudo(table, self.is_model_labelled)
 
 
 def find_splits(listing: Listing) -> list[Split]:
@@ -129,7 +139,8 @@ def _settings(file: Path, content: dict[str, Any]) -> _Settings:
     shape = content.get("kpt_shape") or ["0"]
     if not isinstance(shape, list) or not all(str(each).isdecimal() for each in shape):
         raise UserError(f"{file}: `kpt_shape` must be two whole numbers, such as [17, 3].")
-    return _Settings(files, _class_names(file, names), math.prod(map(int, shape)))
+    is_model_labelled = MODEL_LABELLED in read_text(file).splitlines()
+    return _Settings(files, _class_names(file, names), math.prod(map(int, shape)), is_model_labelled)
 
 
 def _described_splits(file: Path, content: dict[str, Any]) -> list[Split]:

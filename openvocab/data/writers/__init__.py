@@ -1,0 +1,1 @@
+"""Writers of model-labelled datasets. Each knows its format, and gives the files without touching the disk."""
