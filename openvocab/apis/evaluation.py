@@ -31,6 +31,8 @@ def evaluate(
     device: str | None = None,
     precision: str = "fp32",
     engine: str = "auto",
+    tile: int | None = None,
+    show_dir: Path | None = None,
 ) -> tuple[Scores, str]:
     """Run a model over a dataset. Gives its scores and the name of their protocol.
 
@@ -40,26 +42,30 @@ def evaluate(
     results: where to write the detections, in COCO's format.
     size: the input's long side; the model's own by default.
     device, precision, engine: as for `open_backend`.
+    tile: the side of the tiles in which larger images are looked at too.
+    show_dir: where to draw each image's detections beside its annotations.
     """
     dataset = open_dataset(data.absolute(), images and images.absolute(), split)
-    check_outputs((out, METRICS), *results_outputs(results), inputs=[model, data, dataset.table.source])
+    check_outputs(
+        (out, METRICS), *results_outputs(results), folder=show_dir, inputs=[model, data, dataset.table.source]
+    )
     if not results:
         require_boxes(dataset.table, "For a test set without labels, give --results to write the detections.")
     elif not dataset.table.regions.num_rows:
         logger.warning("The split has no boxes, so the detections are written, and every metric is -1.")
-    evaluator = Evaluator(dataset, protocol, results)
+    evaluator = Evaluator(dataset, protocol, results, tile=tile)
     backend: Backend
     if evaluator.protocol.agnostic and engine in ("auto", "torch") and not export_file(model):
         backend = open_torch_backend(model, device, precision, proposals=True)
     else:
-        convert = len(dataset) >= _IMAGES_WORTH_CONVERTING
+        convert = tile is not None or len(dataset) >= _IMAGES_WORTH_CONVERTING
         backend = open_backend(model, device, precision, engine, convert=convert, size=size)
         if evaluator.protocol.agnostic:
             logger.warning(
                 'An export or a converted model has no proposals, so its detections of "object" are scored. '
                 "For a model's own proposals, give its model file and leave out --engine."
             )
-    scores = evaluator.score([evaluator.detect_all(backend, size)])
+    scores = evaluator.score([evaluator.detect_all(backend, size, show_dir)])
     if evaluator.masks_file:
         logger.info("The masks are in %s.", evaluator.masks_file)
     if out:

@@ -32,6 +32,12 @@ def add_size(parser: ArgumentParser) -> None:
     parser.add_argument("--size", metavar="N", type=int, help="the input's long side (default: the model's)")
 
 
+def add_tile(parser: ArgumentParser) -> None:
+    """Add --tile."""
+    advice = "look at larger images in overlapping tiles of N pixels too, to find small objects"
+    parser.add_argument("--tile", metavar="N", type=int, help=advice)
+
+
 def add_hardware(parser: ArgumentParser, precision: str) -> None:
     """Add --device, --engine and --precision, whose default is `precision`."""
     parser.add_argument("--device", metavar="D", help="cpu, cuda or cuda:N (default: a GPU if there is one)")

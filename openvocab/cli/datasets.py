@@ -6,7 +6,7 @@ from argparse import ArgumentParser
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from openvocab.cli.arguments import MODEL_HELP, Commands, add_data, add_hardware, add_size, command
+from openvocab.cli.arguments import MODEL_HELP, Commands, add_data, add_hardware, add_size, add_tile, command
 from openvocab.errors import some_of
 
 if TYPE_CHECKING:
@@ -22,7 +22,9 @@ def add_commands(commands: Commands) -> None:
     add_data(parser)
     _add_scoring(parser)
     parser.add_argument("--results", metavar="F.json", help="write the detections, for `score` or an official server")
+    parser.add_argument("--show-dir", metavar="D", type=Path, help="draw the detections beside the truth here")
     add_size(parser)
+    add_tile(parser)
     add_hardware(parser, "fp32")
 
     parser = command(commands, score)

@@ -6,7 +6,7 @@ import hotcoco
 import numpy as np
 from pycocotools import mask as rle
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 from openvocab.data.classes import base_and_novel
@@ -25,7 +25,8 @@ class Scores(NamedTuple):
     """The outcome of an evaluation.
 
     metrics: fractions by name, with the main one first.
-    classes: the name, AP and AP50 of each class that has annotations.
+    classes: for each class that has annotations, its name, AP and AP50, and how many `boxes` were there to find in
+        how many `images`.
     """
 
     metrics: dict[str, float]
@@ -34,13 +35,17 @@ class Scores(NamedTuple):
     def table(self) -> str:
         """Lay the classes out as a table, for a terminal or a log."""
         columns = list(self.classes[0]) if self.classes else []
-        table = Table(*columns, box=None)
+        table = Table(*(Column(name, justify="left" if name == "name" else "right") for name in columns), box=None)
         for row in self.classes:
-            table.add_row(Text(repr(row["name"])[1:-1]), *(f"{row[name]:.3f}" for name in columns[1:]))
+            table.add_row(Text(repr(row["name"])[1:-1]), *(_cell(row[name]) for name in columns[1:]))
         console = Console(color_system=None, width=120)
         with console.capture() as capture:
             console.print(table)
         return capture.get()
+
+
+def _cell(value: float) -> str:
+    return f"{value:,}" if isinstance(value, int) else f"{value:.3f}"
 
 
 def score(table: AnnotationTable, results: Results, protocol: Protocol, iou_types: tuple[str, ...]) -> Scores:
@@ -71,7 +76,17 @@ def score(table: AnnotationTable, results: Results, protocol: Protocol, iou_type
                     row = classes.setdefault(label, {"name": table.names[label]})
                     row |= {f"{prefix}AP": _mean(own), f"{prefix}AP50": _mean(own[0])}
         metrics |= {prefix + name: value for name, value in found.items()}
-    return Scores(metrics, list(classes.values()))
+    images, boxes = _class_counts(table)
+    return Scores(metrics, [row | {"images": images[at], "boxes": boxes[at]} for at, row in classes.items()])
+
+
+def _class_counts(table: AnnotationTable) -> tuple[list[int], list[int]]:
+    """Count each class's images and boxes, without the crowds and the difficult objects that AP ignores."""
+    counted = ~(table.regions["crowd"].to_numpy() | table.regions["difficult"].to_numpy())
+    labels, class_count = table.labels[counted], len(table.names)
+    pairs = np.unique(table.regions["image"].to_numpy()[counted].astype(np.int64) * class_count + labels)
+    images, boxes = (np.bincount(each, minlength=class_count).tolist() for each in (pairs % class_count, labels))
+    return images, boxes
 
 
 def _mean(values: np.ndarray) -> float:

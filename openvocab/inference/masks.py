@@ -46,7 +46,7 @@ def decode_masks(
         flags, shape = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP, (stop - start)[::-1].tolist()
         return (cv2.warpAffine(chances.T, matrix, shape, flags=flags, borderMode=cv2.BORDER_REPLICATE) > 0.5).T
 
-    return compact_masks(crop, boxes, letterbox)
+    return compact_masks(crop, boxes, letterbox.original)
 
 
 def pixels_to_cells(shape: Sequence[int], letterbox: Letterbox) -> tuple[np.ndarray, np.ndarray]:
@@ -64,11 +64,12 @@ def crop_bounds(boxes: np.ndarray) -> np.ndarray:
     return np.ceil(boxes.reshape(-1, 2, 2) - 0.5).astype(int).transpose(1, 0, 2)
 
 
-def compact_masks(crop: Callable[[int], np.ndarray], boxes: np.ndarray, letterbox: Letterbox) -> "CompactMask":
+def compact_masks(crop: Callable[[int], np.ndarray], boxes: np.ndarray, size: tuple[int, int]) -> "CompactMask":
     """Run-length encode an image's masks, with only one of them in memory as pixels at a time.
 
     crop: from the index of a box that holds pixels, to its (height, width) bool mask within `crop_bounds`.
     boxes: (N, 4) xyxy in the original image.
+    size: that image's width and height.
     """
     from supervision import CompactMask
 
@@ -82,5 +83,5 @@ def compact_masks(crop: Callable[[int], np.ndarray], boxes: np.ndarray, letterbo
         def __getitem__(self, index: int) -> np.ndarray:
             return np.zeros((1, 1), bool) if is_empty[index] else crop(index)
 
-    offsets = starts.clip(0, np.subtract(letterbox.original, 1))
-    return CompactMask.from_crops(cast(Sequence[np.ndarray], LazyCrops()), offsets, letterbox.original[::-1])
+    offsets = starts.clip(0, np.subtract(size, 1))
+    return CompactMask.from_crops(cast(Sequence[np.ndarray], LazyCrops()), offsets, size[::-1])

@@ -16,14 +16,18 @@ from openvocab.inference.info import check_size
 from openvocab.inference.letterbox import Letterbox
 from openvocab.inference.masks import MaskInputs
 from openvocab.inference.synonyms import SYNONYMS, synonym_table
-from openvocab.inference.thresholds import ScoreThr, Thresholds, stored_thresholds
+from openvocab.inference.thresholds import ScoreThr, Thresholds, default_thresholds
+from openvocab.inference.tiles import Tiles, check_tile, merge_views
 from openvocab.media.detections import ImageDetections
 from openvocab.text.matching import by_spelling, match_prompts
 from openvocab.text.scripts import in_unknown_script, warn_of_unknown_script
 from openvocab.text.typed import without_repeats
 from openvocab.text.vocabulary import Vocabulary
+from openvocab.threads import map_ahead
 
+MAX_DETECTIONS = 300
 _MOST_STRETCH = 3
+_MOST_SHRINKING = 4
 
 
 @cache
@@ -31,16 +35,32 @@ def _warn_of_stretching() -> None:
     """Once in a process."""
     logging.getLogger(__name__).warning(
         "An image is over %d times as long as it is wide. This model stretches it to a square, and will miss things. "
-        "Cut it into parts.",
+        "In `predict` and `evaluate`, give --tile with at most its short side.",
         _MOST_STRETCH,
     )
 
 
+@cache
+def _warn_of_shrinking(size: int) -> None:
+    """Once in a process, for an input size."""
+    logging.getLogger(__name__).warning(
+        "An image is shrunk more than %d times to fit the model, so small objects may be missed. To look at it in "
+        "tiles too, give `predict` or `evaluate` --tile %d, or a Detector tile=%d.",
+        _MOST_SHRINKING,
+        size,
+        size,
+    )
+
+
 class LetterboxedImage(NamedTuple):
-    """A network's (H, W, 3) uint8 BGR input, and the way back to the image that it was made from."""
+    """A network's (H, W, 3) uint8 BGR input, and the way back to the image that it was made from.
+
+    tiles: of that image, if it is to be looked at in tiles too. They are letterboxed only when their turn comes.
+    """
 
     pixels: np.ndarray
     letterbox: Letterbox
+    tiles: Tiles | None = None
 
 
 class ImageFeatures(NamedTuple):
@@ -102,11 +122,12 @@ class Predictor:
 
     score_thr: detections score above it. A mapping from class names leaves other classes at the model's thresholds,
         which are the default, unless it has the key "*".
-    max_detections: the most for an image.
+    max_detections: the most for an image. The default is 300, or with tiles 300 for each.
     size: the long side that images are scaled to; the model's own by default.
     square: pads to the full square, and not only to the stride.
     nms_iou: a box that overlaps a better one of its class by more is dropped; the model's own by default.
     agnostic_nms: whether a better box of any class drops it.
+    tile: an image that is longer than this is also looked at in overlapping tiles of this side, in its own pixels.
     """
 
     snapshot: PromptSnapshot
@@ -115,23 +136,28 @@ class Predictor:
         self,
         backend: Backend,
         score_thr: ScoreThr | None = None,
-        max_detections: int = 300,
+        max_detections: int | None = None,
         size: int | None = None,
         square: bool = False,
         nms_iou: float | None = None,
         agnostic_nms: bool = False,
+        tile: int | None = None,
     ) -> None:
         info = backend.info
         self.backend = backend
         self.learned: Mapping[str, list[float]] = info.learned
         self._changing_prompts = threading.RLock()  # detection never waits for it
         self.thresholds = Thresholds.of(score_thr)
-        self.max_detections, self.square = max_detections, square or info.fixed_size
+        self.max_detections = MAX_DETECTIONS if max_detections is None else max_detections
+        self.limits_merged = max_detections is not None  # whether that holds for all of an image's tiles together
+        self.square, self.tile = square or info.fixed_size, tile
+        if tile is not None:
+            check_tile(tile)
         self.size = info.settings.input_size if size is None else size
         check_size(self.size, info.settings.stride)
         if info.fixed_size and self.size != info.settings.input_size:
             raise UserError(f"This export takes {info.settings.input_size} pixels. Export again with --size {size}.")
-        if max_detections < 1:
+        if self.max_detections < 1:
             raise UserError(f"The most detections for an image is {max_detections}. It must be at least 1.")
         self.nms_iou, self.agnostic_nms = info.settings.nms_iou if nms_iou is None else nms_iou, agnostic_nms
         self._check_nms()
@@ -183,7 +209,7 @@ class Predictor:
                 labels = vocabulary.labels[order]
                 if SYNONYMS in folded:
                     folded[SYNONYMS] = self.backend.from_numpy(synonym_table(labels))
-            defaults = Thresholds(info.settings.score_thr, stored_thresholds(self.backend, vocabulary))
+            defaults = default_thresholds(self.backend, vocabulary)
             self.snapshot = PromptSnapshot(vocabulary, learned, folded, self.backend.from_numpy(labels), defaults)
             self.learned = learned
 
@@ -213,9 +239,16 @@ class Predictor:
 
     def prepare(self, image: np.ndarray) -> LetterboxedImage:
         """Letterbox an (H, W, 3) uint8 BGR image for `detect`. It is safe to call from other threads."""
-        settings = self.backend.info.settings
-        if settings.resize == "stretch" and max(image.shape[:2]) > _MOST_STRETCH * min(image.shape[:2]):
+        tiles = Tiles.cover(image, self.tile) if self.tile and max(image.shape[:2]) > self.tile else None
+        short, long = sorted(min(side, self.tile or side) for side in image.shape[:2])
+        if self.backend.info.settings.resize == "stretch" and long > _MOST_STRETCH * short:
             _warn_of_stretching()
+        if not self.tile and long > _MOST_SHRINKING * self.size:
+            _warn_of_shrinking(self.size)
+        return self._letterbox(image)._replace(tiles=tiles)
+
+    def _letterbox(self, image: np.ndarray) -> LetterboxedImage:
+        settings = self.backend.info.settings
         letterbox = Letterbox.fit(image, self.size, self.square, settings.resize, settings.stride)
         return LetterboxedImage(letterbox.apply(image), letterbox)
 
@@ -252,21 +285,23 @@ class Predictor:
             return self._detect_batch([extracted.image], snapshot, selection)[0]
         candidates = self.backend.score_features(extracted.features, snapshot.folded, selection.score_thr)
         detections = self.backend.choose_detections(candidates, 1, selection)
-        return self._in_image_pixels([extracted.image], detections)[0]
+        (found,) = self._in_image_pixels([extracted.image], detections)
+        return self._with_tiles(extracted.image, found, snapshot, selection)
 
     def detect_with_class_map(
         self, prepared: LetterboxedImage, snapshot: PromptSnapshot | None = None
     ) -> tuple[ImageDetections, np.ndarray]:
         """Give an image's detections, and (H, W) the class of each of its pixels, or -1 for none.
 
-        snapshot: as for `detect`.
+        The map is that of the whole image, whatever its tiles. `snapshot` is as for `detect`.
         """
         snapshot = snapshot or self.snapshot
         selection, pixels = self._selection(snapshot), prepared.pixels[None]
         candidates, prompts = self.backend.run_with_class_map(pixels, snapshot.folded, selection.score_thr)
         detections = self.backend.choose_detections(candidates, 1, selection)
         classes = np.append(self.backend.to_numpy(snapshot.labels), -1)[prompts[0]]
-        return self._in_image_pixels([prepared], detections)[0], prepared.letterbox.map_to_original(classes)
+        (found,) = self._in_image_pixels([prepared], detections)
+        return self._with_tiles(prepared, found, snapshot, selection), prepared.letterbox.map_to_original(classes)
 
     def _selection(self, snapshot: PromptSnapshot, score_thr: ScoreThr | None = None) -> Selection:
         """Gather the rules for one call. `score_thr` is as for `detect`."""
@@ -281,15 +316,30 @@ class Predictor:
         return Selection(snapshot.labels, lowest, self.nms_iou, self.max_detections, self.agnostic_nms, by_class)
 
     def _batches(self, inputs: Iterable[LetterboxedImage]) -> Iterator[list[LetterboxedImage]]:
-        for _, alike in groupby(inputs, lambda each: each.letterbox.canvas):
-            while batch := list(islice(alike, self.backend.batch_size)):
+        """An input with tiles goes alone: it holds on to its large image, and its tiles fill batches."""
+        for (_, has_tiles), alike in groupby(inputs, lambda each: (each.letterbox.canvas, each.tiles is not None)):
+            while batch := list(islice(alike, 1 if has_tiles else self.backend.batch_size)):
                 yield batch
 
     def _detect_batch(
         self, batch: Sequence[LetterboxedImage], snapshot: PromptSnapshot, selection: Selection
     ) -> list[ImageDetections]:
         pixels = np.stack([each.pixels for each in batch])
-        return self._in_image_pixels(batch, self.backend.detect(pixels, snapshot.folded, selection))
+        found = self._in_image_pixels(batch, self.backend.detect(pixels, snapshot.folded, selection))
+        return [self._with_tiles(each, whole, snapshot, selection) for each, whole in zip(batch, found, strict=True)]
+
+    def _with_tiles(
+        self, prepared: LetterboxedImage, whole: ImageDetections, snapshot: PromptSnapshot, selection: Selection
+    ) -> ImageDetections:
+        """Detect in an input's tiles, if it has any, and merge that with the detections in the whole of it."""
+        if prepared.tiles is None:
+            return whole
+        views = [whole]
+        for batch in self._batches(map_ahead(self._letterbox, prepared.tiles.crops())):
+            views += self._detect_batch(batch, snapshot, selection)
+        windows = np.vstack([(0, 0, *prepared.letterbox.original), prepared.tiles.windows])
+        limit = selection.limit if self.limits_merged else None
+        return merge_views(views, windows, selection.nms_iou, selection.agnostic, limit)
 
     def _in_image_pixels(
         self, batch: Sequence[LetterboxedImage], detections: Sequence[Candidates]

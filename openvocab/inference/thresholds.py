@@ -60,6 +60,11 @@ class Thresholds(NamedTuple):
         return np.array([self.by_name.get(name, self.general) for name in names], np.float32)
 
 
+def default_thresholds(backend: Backend, vocabulary: Vocabulary) -> Thresholds:
+    """Give the thresholds that hold for a model's detections of these classes when the user gives none."""
+    return Thresholds(backend.info.settings.score_thr, stored_thresholds(backend, vocabulary))
+
+
 def stored_thresholds(backend: Backend, vocabulary: Vocabulary) -> dict[str, float]:
     """Give the model's `class_thresholds` under the names that `vocabulary` has for those classes.
 

@@ -56,7 +56,7 @@ class _TiledMasks:
             packed = tiles.swapaxes(1, 2).reshape(columns * _TILE, -1)[:width]
             return np.unpackbits(packed, 1, height, bitorder="little").view(bool).T
 
-        return compact_masks(crop, self.inputs.boxes, self.inputs.letterbox)
+        return compact_masks(crop, self.inputs.boxes, self.inputs.letterbox.original)
 
 
 def decode_masks_on_device(images: Sequence[MaskInputs]) -> list["CompactMask"]:

@@ -33,7 +33,7 @@ class Rivals:
         self.model = transformers.AutoModelForZeroShotObjectDetection.from_pretrained(source)
 
     def ours(self, image, prompts, size=None):
-        pixels, letterbox = Predictor(self.backend, size=size).prepare(as_bgr(image))
+        pixels, letterbox, _ = Predictor(self.backend, size=size).prepare(as_bgr(image))
         found = self.backend.run(pixels[None], self.backend.fold(embed(self.backend, prompts, {})), -1)
         return found.scores.view(-1, len(prompts)).numpy(), letterbox.to_original(found.boxes[:: len(prompts)].numpy())
 

@@ -132,7 +132,7 @@ def test_training_sees_an_image_as_prediction_does(folder, tmp_path):
     resize = predictor.backend.info.settings.resize
     samples = TrainingSamples([open_dataset(tmp_path / "a.json", tmp_path)], predictor.size, plain, resize=resize)
     batch = collate([samples[key] for key in next(iter(BatchPlan(1, 1, 1, 1, 0).batches(0, 0, 0, 1)))], None)
-    pixels, letterbox = predictor.prepare(IMAGE)
+    pixels, letterbox, _ = predictor.prepare(IMAGE)
     differing_rows = np.flatnonzero((batch.pixels[0].numpy() != pixels).any((1, 2)))
     assert set(differing_rows) <= {letterbox.scaled[1]}  # where the blur reaches into the padding
     np.testing.assert_allclose(batch.boxes, letterbox.to_canvas(np.array([20, 30, 120, 90])), atol=0.3)
