@@ -71,9 +71,9 @@ class UnmaskedDeformableDETR(DeformableDETR):
 
     def forward_transformer(self, maps: Sequence[Tensor], batch_data_samples: object = None) -> dict[str, Any]:
         """Encode and decode the (B, C, h, w) map of each level. Gives the inputs of the head, as the original does."""
-        shapes = [(int(each.shape[2]), int(each.shape[3])) for each in maps]
+        shapes = [(each.shape[2], each.shape[3]) for each in maps]
         # Filled in on the device, since a CUDA graph can hold no copy from the host.
-        sides = [maps[0].new_full((1,), side, dtype=torch.long) for shape in shapes for side in shape]
+        sides = [maps[0].new_ones(1, dtype=torch.long) * side for shape in shapes for side in shape]
         cells = torch.cat([each.flatten(2).transpose(1, 2) for each in maps], 1)
         positions = [
             self.positional_encoding(None, input=each).flatten(2).transpose(1, 2) + level

@@ -61,7 +61,7 @@ class FrozenTower:
 
 def zoomed(images: Tensor, zoom: float, step: int) -> Tensor:
     """Resize (B, 3, H, W) images by about `zoom`, to sides that are multiples of `step`."""
-    size = [max(1, round(int(side) * zoom / step)) * step for side in images.shape[2:]]
+    size = [(torch.as_tensor(side) * zoom / step).round().clamp(min=1).long() * step for side in images.shape[2:]]
     return functional.interpolate(images, size, mode="bilinear")
 
 

@@ -72,7 +72,7 @@ class FoldedProposalScorer(FoldedDetector):
     background, background_text: its `Background`, and the (N, D) embeddings of those names. Both may be None.
     """
 
-    takes_any_shape = False  # a traced transformer keeps its positional encodings
+    takes_any_shape = False  # unless a subclass knows that its parts do
     has_feature_split = True
 
     def __init__(

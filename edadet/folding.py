@@ -10,8 +10,10 @@ from timm.models import ResNet
 from torch import Tensor, nn
 from torchvision.ops import FrozenBatchNorm2d
 
+from edadet.dense_clip import DenseClip
 from edadet.folded_base import FoldedProposalScorer, as_images, named_views
 from edadet.frozen_features import propose_and_embed
+from edadet.joined_clip import JoinedDenseClip
 from edadet.pooling import kth_best
 from openvocab.errors import UserError
 from openvocab.models.feature_cache import Features
@@ -35,11 +37,20 @@ def fuse_resnet_norms(root: nn.Module) -> None:
                     setattr(module, norm_name, nn.Identity())
 
 
+def _traces_any_shape(clip: nn.Module | None) -> bool:
+    """Tell whether one trace of an image tower is known to hold for all image sizes."""
+    if isinstance(clip, JoinedDenseClip):
+        return all(map(_traces_any_shape, clip.towers))
+    return clip is None or isinstance(clip, DenseClip)
+
+
 class FoldedEdaDet(FoldedProposalScorer):
     """A frozen copy of an `EdaDet`, with its CLIP image tower, from pixels to candidates.
 
     proposals_only: leaves out the classifier, so that every proposal answers every prompt with its objectness.
     """
+
+    is_converted_for_cpus = False  # OpenVINO would run the transformer in bf16; see `set_precision`
 
     @torch.no_grad()
     def __init__(self, model: "EdaDet", proposals_only: bool = False) -> None:
@@ -52,6 +63,7 @@ class FoldedEdaDet(FoldedProposalScorer):
         self.proposer, self.mask_head, self.clip = deepcopy((model.proposer, model.mask_head, clip))
         self.split, self.frozen_features = model.learned.split, model.frozen_features
         self.has_dense_path = self.proposer.has_fixed_shapes
+        self.takes_any_shape = self.proposer.backbone_adapter.traces_any_shape and _traces_any_shape(self.clip)
         self.eval()
         fuse_resnet_norms(self)
         self.requires_grad_(False).to(memory_format=torch.channels_last)

@@ -32,11 +32,27 @@ class TopKPooling:
 
         maps: (B, P, h, w), not negative. boxes: (B, Q, 4).
         """
+        if torch.jit.is_tracing():  # `embedding_bag` would become a Loop over all bins
+            return self._all_scores_by_products(maps, boxes)
         images = torch.arange(len(maps), device=maps.device)[:, None].expand(boxes.shape[:2])
         cells, weights = self._taps(maps, boxes.flatten(0, 1), images.flatten())
         table, step = _by_cell(maps), max(1, _BINS_PER_CHUNK // (self.bins**2 * maps.shape[1]))
         chunks = zip(cells.split(step), weights.split(step), strict=True)
         return torch.cat([self._pool(table, *chunk) for chunk in chunks]).view(*boxes.shape[:2], -1)
+
+    def _all_scores_by_products(self, maps: Tensor, boxes: Tensor) -> Tensor:
+        """Do `all_scores` with RoIAlign as a matrix product along each axis, for a chunk of classes at a time."""
+        (batch, prompts, height, width), count = map(int, maps.shape), int(boxes.shape[1])
+        rows = self._bin_weights(boxes[..., 1], boxes[..., 3], height).flatten(1, 2)
+        columns = self._bin_weights(boxes[..., 0], boxes[..., 2], width).transpose(2, 3)
+
+        def pool(some: Tensor) -> Tensor:
+            strips = (rows @ some.transpose(1, 2).flatten(2)).view(batch, count, -1, width)
+            aligned = (strips @ columns).view(batch, count, self.bins, -1, self.bins)
+            return self._top_mean(aligned.transpose(2, 3).flatten(3))
+
+        step = max(1, _BINS_PER_CHUNK // (batch * count * self.bins * width))
+        return torch.cat([pool(maps[:, start : start + step]) for start in range(0, prompts, step)], 2)
 
     def log_total(self, log_maps: Tensor, boxes: Tensor, images: Tensor) -> Tensor:
         """Give (N,) the logarithm of each box's scores summed over the classes, however far below float32's range.
@@ -132,7 +148,7 @@ class TopKPooling:
         count = self.bins * _SAMPLES_PER_BIN
         steps = (torch.arange(count, device=start.device).view(self.bins, _SAMPLES_PER_BIN) + 0.5) / count
         start, stop = start[..., None, None], stop[..., None, None]
-        return ((start + (stop - start) * steps) * cells - 0.5).clamp(0, int(cells) - 1)
+        return ((start + (stop - start) * steps) * cells - 0.5).clamp(min=0).clamp(max=cells - 1)
 
 
 def _by_cell(maps: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from torch.nn import functional
 
 from openvocab import compat  # noqa: F401
 from openvocab.inference.candidates import MAX_CANDIDATES, Candidates, DenseCandidates
+from openvocab.inference.static_graph import RawOutputs
 from openvocab.models.backbones import UNIT_RGB, PixelNorm
 from openvocab.models.base import FoldedDetector
 from openvocab.models.prompt_scan import ScansPrompts, State, is_large, scan_prompts
@@ -168,7 +169,7 @@ class FoldedYOLOWorld(FoldedDetector, ScansPrompts):
     """A copy of YOLO-World for inference, with its BatchNorms fused and its text path in `fold`.
 
     detector: what is copied. It is left as it is.
-    blank: (1, D) the embedding of the empty prompt.
+    blank: (1, D) the embedding of the empty prompt, or (0, D) for a model that is not given it.
     """
 
     has_dense_path = True
@@ -184,9 +185,7 @@ class FoldedYOLOWorld(FoldedDetector, ScansPrompts):
         del self.head.cls_preds, self.head.cls_contrasts
         self.split, self.blank, self.reads_text = detector.learned.split, blank.to(detector.device), detector.reads_text
         self.reads_bytes = fold_pixel_norm(self.backbone, self.backbone_adapter.pixel_norm)
-        # A transformer's trace holds the padding and the position embeddings of one image size.
-        has_layer_norm = any(isinstance(each, nn.LayerNorm) for each in self.backbone.modules())
-        self.takes_any_shape = not (has_layer_norm or self.backbone_adapter.resizes)
+        self.takes_any_shape = self.backbone_adapter.traces_any_shape
         self.dtype = torch.float32
         self.requires_grad_(False).to(memory_format=torch.channels_last)
 
@@ -246,19 +245,29 @@ class FoldedYOLOWorld(FoldedDetector, ScansPrompts):
     def forward_dense(
         self, pixels: Tensor, vocabulary: dict[str, Tensor], score_thr: Tensor, count: int
     ) -> DenseCandidates:
-        head, maps = self.head, self.maps(pixels, vocabulary)
+        maps = self.maps(pixels, vocabulary)
         logits, places, labels = self._best_pairs(maps, vocabulary, count)
         scores = logits.sigmoid() * (logits > score_thr.logit())
         order = best_first(scores, places * len(vocabulary["classifier0"]) + labels)
         scores, places, labels = (each.gather(1, order) for each in (scores, places, labels))
+        boxes, *masks = self._regions(maps)
+        if not masks:
+            return DenseCandidates(labels, scores, take_rows(boxes, places))
+        coefficients, prototypes = masks
+        return DenseCandidates(labels, scores, take_rows(boxes, places), take_rows(coefficients, places), prototypes)
 
+    def forward_raw(self, pixels: Tensor, vocabulary: dict[str, Tensor]) -> RawOutputs:
+        """Score every anchor for every prompt, as `HasRawOutputs` asks."""
+        maps = self.maps(pixels, vocabulary)
+        logits = torch.cat([self.logits(level, x, vocabulary).flatten(1, 2) for level, x in enumerate(maps)], 1)
+        return RawOutputs(logits.sigmoid(), *self._regions(maps))
+
+    def _regions(self, maps: Sequence[Tensor]) -> list[Tensor]:
+        """Give all anchors' (B, A, 4) boxes, and with masks their (B, A, C) coefficients and the prototypes."""
+        head = self.head
         anchors = torch.cat([cell_anchors(x, stride) for x, stride in zip(maps, head.featmap_strides, strict=True)])
-        bins = by_anchor(head.reg_preds, maps).unflatten(2, (4, head.reg_max))
-        boxes = take_rows(decode_boxes(bins, anchors), places)
-        if head.seg_preds is None:
-            return DenseCandidates(labels, scores, boxes)
-        coefficients = take_rows(by_anchor(head.seg_preds, maps), places)
-        return DenseCandidates(labels, scores, boxes, coefficients, head.proto_pred(maps[0]))
+        boxes = decode_boxes(by_anchor(head.reg_preds, maps).unflatten(2, (4, head.reg_max)), anchors)
+        return [boxes] if head.seg_preds is None else [boxes, by_anchor(head.seg_preds, maps), head.proto_pred(maps[0])]
 
     def _best_pairs(self, maps: Sequence[Tensor], vocabulary: dict[str, Tensor], count: int) -> Pairs:
         """Give `best_pairs` of all levels' logits, in float32. A long vocabulary is taken in parts, to bound memory."""

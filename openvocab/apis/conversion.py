@@ -101,6 +101,8 @@ def _one_process_at_a_time(lock: Path) -> Iterator[None]:
 
 
 def _convert(model: PathLike, backend: "TorchBackend", path: Path, size: int | None) -> None:
+    if not backend.network.is_converted_for_cpus:
+        raise NotConverted(f"To run {model} outside PyTorch, export it first.")
     if not (backend.network.takes_any_shape or backend.info.settings.is_always_square):
         raise NotConverted(f"To run {model} outside PyTorch, export it first: its graph takes only one image size.")
     from openvocab.export.writing import export

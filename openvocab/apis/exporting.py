@@ -1,15 +1,22 @@
 """`openvocab export`: from a MODEL to ONNX or OpenVINO files."""
 
+import logging
+from functools import partial
 from pathlib import Path
 
 from openvocab.apis.detector import choose_vocabulary
 from openvocab.apis.opening import open_torch_backend
 from openvocab.apis.quantisation import Int8Accuracy, Quantiser
 from openvocab.errors import UserError
+from openvocab.export.static import check_static
 from openvocab.export.writing import check_export_path, export
 from openvocab.extras import import_quietly
+from openvocab.inference.info import MAX_STATIC_BATCH, StaticLayout
+from openvocab.models.torch_backend import TorchBackend
 from openvocab.text.typed import without_repeats
-from openvocab.text.vocabulary import Prompts
+from openvocab.text.vocabulary import Prompts, Vocabulary
+
+logger = logging.getLogger(__name__)
 
 _SUFFIXES = {"onnx": ".onnx", "openvino": ".xml"}
 
@@ -24,6 +31,8 @@ def export_model(
     int8: Path | None = None,
     images: Path | None = None,
     size: int | None = None,
+    static: int | None = None,
+    raw: bool = False,
 ) -> tuple[list[Path], Int8Accuracy | None]:
     """Export a model. Gives the files written, and for INT8 what it costs in AP, if the dataset can tell.
 
@@ -32,23 +41,54 @@ def export_model(
     format: "onnx" or "openvino"; by default the one that the suffix of `out` stands for.
     nms: whether the graph does the NMS.
     int8, images: a dataset to calibrate and score an INT8 export on, and the folder of its images.
-    size: the side of the square input; the model's own by default.
+    size: the input's long side; the model's own by default.
+    static: the batch size of a graph whose shapes are all fixed. Without prompts, the model's classes are baked in.
+    raw: whether a static graph gives every place's scores, and not the best candidates.
     """
     if images and not int8:
         raise UserError("--images is the folder of the dataset of --int8. Give both, or neither.")
+    layout = _static_layout(static, raw, nms)
     vocabulary, learned = choose_vocabulary(prompts, prompts_file)
     path = _main_file(out, format)
-    check_export_path(path, baked=vocabulary is not None, inputs=[model, prompts_file, int8])
+    check_export_path(path, baked=vocabulary is not None or layout is not None, inputs=[model, prompts_file, int8])
     quantiser = Quantiser(int8, images) if int8 else None
     backend = open_torch_backend(model, "cpu")
+    if layout:
+        check_static(backend.network, layout)
+        vocabulary = vocabulary or _own_vocabulary(backend)
     if vocabulary:
         vocabulary = without_repeats(vocabulary, backend.encode)
     if learned:
         backend.info.learned |= learned.for_model(backend.info)
+    if (layout or not backend.network.takes_any_shape) and not backend.info.settings.is_always_square:
+        logger.warning(
+            "%s takes only squares, so other images get more padding than in `predict`, and their scores differ. "
+            "`predict --square` gives the export's results.",
+            "A static export" if layout else "This model's export",
+        )
+    write = partial(export, backend, size=size, nms=nms, static=layout)
     if quantiser is None:
-        return export(backend, path, vocabulary, size, nms), None
-    files = quantiser.export(backend, path, vocabulary, size, nms)
-    return files, quantiser.compare(backend, path, vocabulary, size, nms)
+        return write(path, vocabulary), None
+    files = write(path, vocabulary, quantise=quantiser.calibrated(backend, vocabulary, size, layout, path))
+    return files, quantiser.compare(write, path, vocabulary)
+
+
+def _static_layout(batch: int | None, raw: bool, nms: bool) -> StaticLayout | None:
+    if batch is None:
+        if raw:
+            raise UserError("--raw is a kind of static export. Add --static.")
+        return None
+    if not 1 <= batch <= MAX_STATIC_BATCH:
+        raise UserError(f"The batch of --static is {batch}. It must be from 1 to {MAX_STATIC_BATCH}.")
+    if nms:
+        raise UserError("The number of boxes after NMS depends on the image. Give --static or --nms, and not both.")
+    return StaticLayout(batch, raw)
+
+
+def _own_vocabulary(backend: TorchBackend) -> Vocabulary:
+    if not backend.info.classes:
+        raise UserError("A static export has its prompts baked in, and this model has no classes. Give --prompts.")
+    return Vocabulary.of(backend.info.prompts, backend.info.classes)
 
 
 def _main_file(out: Path, format: str | None) -> Path:

@@ -2,21 +2,24 @@
 
 import logging
 import tempfile
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import onnx
 
 from openvocab.data.dataset import open_dataset
 from openvocab.data.discovery import find_splits, with_role
 from openvocab.evaluation.evaluator import Evaluator
 from openvocab.export.quantisation import quantise_graph
-from openvocab.export.writing import export
 from openvocab.extras import import_quietly
 from openvocab.inference.graph_backend import GraphBackend
+from openvocab.inference.info import StaticLayout
 from openvocab.inference.predictor import Predictor, embed
 from openvocab.inference.runtimes import OpenVinoGraph
+from openvocab.inference.static_graph import static_input
 from openvocab.models.torch_backend import TorchBackend
 from openvocab.text.vocabulary import Vocabulary
 
@@ -48,10 +51,15 @@ class Quantiser:
         self.scored = open_dataset(*where, scored[0].name, max_images=_SCORED_IMAGES)
         self.calibration = open_dataset(*where, (with_role(splits, "train") or scored)[0].name)
 
-    def export(
-        self, backend: TorchBackend, path: Path, vocabulary: Vocabulary | None, size: int | None, nms: bool
-    ) -> list[Path]:
-        """Write an INT8 export. The arguments and the result are those of `writing.export`."""
+    def calibrated(
+        self,
+        backend: TorchBackend,
+        vocabulary: Vocabulary | None,
+        size: int | None,
+        static: StaticLayout | None,
+        path: Path,
+    ) -> Callable[[onnx.ModelProto], onnx.ModelProto]:
+        """Give the `quantise` of `writing.export`, for the export that has these arguments."""
         predictor = Predictor(backend, size=size, square=True)
         prompts = (vocabulary or Evaluator(self.scored).vocabulary).prompts
         others = {
@@ -59,17 +67,24 @@ class Quantiser:
         }
         others["score_thr"] = np.array(0.01, np.float32)
 
-        def read_inputs(row: int) -> dict[str, np.ndarray]:
-            return others | {"pixels": predictor.prepare(self.calibration.read_image(row)).pixels[None]}
+        def read_inputs(rows: Sequence[int]) -> dict[str, np.ndarray]:
+            pixels = np.stack([predictor.prepare(self.calibration.read_image(row)).pixels for row in rows])
+            return others | {"pixels": static_input(pixels, static) if static else pixels}
 
         rows = np.random.default_rng(0).permutation(len(self.calibration))[:_CALIBRATION_IMAGES].tolist()
-        quantise = partial(quantise_graph, rows=rows, read_inputs=read_inputs)
-        return export(backend, path, vocabulary, size, nms, quantise=quantise)
+        step = static.batch if static else 1
+        batches = [rows[start : start + step] for start in range(0, len(rows), step)]
+        symmetric = static is not None and path.suffix == ".onnx"
+        return partial(quantise_graph, batches=batches, read_inputs=read_inputs, symmetric=symmetric)
 
     def compare(
-        self, backend: TorchBackend, path: Path, vocabulary: Vocabulary | None, size: int | None, nms: bool
+        self, write: Callable[[Path, Vocabulary], list[Path]], path: Path, vocabulary: Vocabulary | None
     ) -> Int8Accuracy | None:
-        """Score what `export` wrote with these arguments, and an fp32 export. None if no prompt is a class."""
+        """Score an INT8 export, and the same in fp32. None if no prompt is a class.
+
+        write: writes the export in fp32, given a path and a vocabulary, and gives its files.
+        path, vocabulary: the INT8 export's.
+        """
         table = self.scored.table
         firsts = [each[0] for each in table.classes["prompts"].to_pylist()]
         shared = [label for label, prompt in enumerate(firsts) if not vocabulary or prompt in vocabulary.prompts]
@@ -79,7 +94,7 @@ class Quantiser:
         self.scored.table = table.take_classes(shared)
         evaluator, scores = Evaluator(self.scored), []
         with tempfile.TemporaryDirectory() as folder:
-            unquantised = export(backend, Path(folder, "fp32.onnx"), vocabulary or evaluator.vocabulary, size, nms)[-1]
+            unquantised = write(Path(folder, "fp32.onnx"), vocabulary or evaluator.vocabulary)[-1]
             for file, precision in ((unquantised, "fp32"), (path, "auto")):
                 results = evaluator.detect_all(GraphBackend(file, OpenVinoGraph, precision))
                 scores.append(evaluator.score([results]).metrics["AP"])

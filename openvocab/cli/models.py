@@ -15,6 +15,9 @@ def add_commands(commands: Commands) -> None:
     add_prompts(parser)
     parser.add_argument("--format", choices=["onnx", "openvino"], help="default: by the suffix of --out")
     parser.add_argument("--nms", action="store_true", help="put NMS into the graph")
+    static_help = "fix all shapes, for TensorRT and mobile runtimes (default batch: 1)"
+    parser.add_argument("--static", metavar="BATCH", type=int, nargs="?", const=1, help=static_help)
+    parser.add_argument("--raw", action="store_true", help="with --static: floats in, and every place's scores out")
     parser.add_argument("--int8", metavar="DATA", type=Path, help="quantise, calibrating on this dataset")
     parser.add_argument("--images", metavar="DIR", type=Path, help="the folder of that dataset's images")
     add_size(parser)

@@ -10,30 +10,40 @@ from openvocab.extras import import_quietly
 
 
 def quantise_graph(
-    graph: onnx.ModelProto, rows: Sequence[int], read_inputs: Callable[[int], Mapping[str, np.ndarray]]
+    graph: onnx.ModelProto,
+    batches: Sequence[Sequence[int]],
+    read_inputs: Callable[[Sequence[int]], Mapping[str, np.ndarray]],
+    symmetric: bool,
 ) -> onnx.ModelProto:
     """Give a copy of the graph whose convolutions run in INT8.
 
-    rows: the calibration images, from which the ranges of the activations are taken.
+    batches: of calibration images, from which the ranges of the activations are taken.
     read_inputs: from one of those to the graph's inputs by name. Further names are left out.
+    symmetric: whether activations are signed with a zero point of 0, as TensorRT needs. That wastes a bit after SiLU.
     """
     nncf = import_quietly("nncf")
     nncf.set_log_level(logging.ERROR)
     names = {each.name for each in graph.graph.input}
 
-    def own_inputs(row: int) -> dict[str, np.ndarray]:
-        return {name: value for name, value in read_inputs(row).items() if name in names}
+    def own_inputs(batch: Sequence[int]) -> dict[str, np.ndarray]:
+        return {name: value for name, value in read_inputs(batch).items() if name in names}
 
+    # 7-bit weights, whose products don't saturate on CPUs without VNNI.
+    advanced = nncf.AdvancedQuantizationParameters(overflow_fix=nncf.OverflowFix.ENABLE)
+    if symmetric:
+        parameters = import_quietly("nncf.quantization.advanced_parameters")
+        advanced.activations_quantization_params = parameters.QuantizationParameters(
+            mode=parameters.QuantizationMode.SYMMETRIC, signedness_to_force=True
+        )
     quantised = nncf.quantize(
         graph,
-        nncf.Dataset(rows, own_inputs),
+        nncf.Dataset(batches, own_inputs),
         preset=nncf.QuantizationPreset.MIXED,
-        subset_size=len(rows),
+        subset_size=len(batches),
         ignored_scope=nncf.IgnoredScope(names=_kept_in_float(graph), validate=False),
-        # 7-bit weights, whose products don't saturate on CPUs without VNNI.
-        advanced_parameters=nncf.AdvancedQuantizationParameters(overflow_fix=nncf.OverflowFix.ENABLE),
+        advanced_parameters=advanced,
     )
-    return _with_unsigned_activations(quantised)
+    return quantised if symmetric else _with_unsigned_activations(quantised)
 
 
 def _with_unsigned_activations(graph: onnx.ModelProto) -> onnx.ModelProto:

@@ -21,7 +21,7 @@ _OPSET = 17
 _GROUPS_PER_ROW = 64
 
 _Outputs = Tensor | Sequence[Tensor]
-_Axes = dict[str, dict[int, str]]  # for each input and output, the names of its axes of any length
+_Axes = dict[str, dict[int, str]]
 
 
 class _Call(nn.Module):
@@ -35,9 +35,16 @@ class _Call(nn.Module):
         return self.function(*inputs)
 
 
-def _trace(
+def trace(
     function: Callable[..., _Outputs], owner: nn.Module, inputs: dict[str, Tensor], outputs: Sequence[str], axes: _Axes
 ) -> onnx.ModelProto:
+    """Trace a function to an ONNX graph.
+
+    owner: the module that has the function's weights.
+    inputs: an example of each argument, by name.
+    outputs: the names of its results.
+    axes: for each input and output, the names of its axes of any length.
+    """
     file = io.BytesIO()
     with torch.no_grad(), warnings.catch_warnings(action="ignore"):
         # The tracing exporter takes a tenth of the newer one's time, which a first prediction would wait for.
@@ -51,7 +58,18 @@ def _trace(
             opset_version=_OPSET,
             dynamo=False,
         )
-    return roll_loops(onnx.load_from_string(file.getvalue()))
+    return roll_loops(_without_doubles(onnx.load_from_string(file.getvalue())))
+
+
+def _without_doubles(model: onnx.ModelProto) -> onnx.ModelProto:
+    """Use float32 where the exporter's own arithmetic on sizes left float64, which few runtimes compute in."""
+    for node in model.graph.node:
+        for each in node.attribute:
+            if node.op_type == "Cast" and each.name == "to" and each.i == onnx.TensorProto.DOUBLE:
+                each.i = onnx.TensorProto.FLOAT
+            elif each.t.data_type == onnx.TensorProto.DOUBLE:
+                each.t.CopyFrom(onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(each.t).astype("float32")))
+    return model
 
 
 @torch.no_grad()
@@ -74,7 +92,7 @@ def trace_fold(network: FoldedDetector, width: int) -> onnx.ModelProto:
     def fold(embeddings: Tensor) -> list[Tensor]:
         return list(network.fold(embeddings).values())
 
-    return _trace(
+    return trace(
         fold, network, {"embeddings": torch.ones(2, width)}, list(axes), axes | {"embeddings": {0: "prompts"}}
     )
 
@@ -84,7 +102,7 @@ def trace_text(encoder: TextEncoder) -> onnx.ModelProto:
     tower = encoder.loaded_tower().eval()
     tokens = torch.from_numpy(tower.tokenizer(["a dog", "a small red bus"], encoder.templates))
     axes = {"tokens": {1: "prompts", 2: "length"}, "text": {0: "prompts"}}
-    return _trace(encoder.encode_tokens, tower, {"tokens": tokens}, ["text"], axes)
+    return trace(encoder.encode_tokens, tower, {"tokens": tokens}, ["text"], axes)
 
 
 def _example_pixels(size: int, any_shape: bool) -> tuple[dict[str, Tensor], _Axes]:
@@ -112,7 +130,15 @@ def trace_features(network: FoldedDetector, size: int, any_shape: bool) -> onnx.
     def extract(pixels: Tensor) -> list[Tensor]:
         return list(network.extract_features(pixels).values())
 
-    return _trace(extract, network, pixels, list(features), axes | feature_axes)
+    return trace(extract, network, pixels, list(features), axes | feature_axes)
+
+
+def baked_vocabulary(network: FoldedDetector, embeddings: Tensor, classes: Tensor | None) -> dict[str, Tensor]:
+    """Fold the (P, width) embeddings, with the synonyms that the prompts' (P,) classes imply, if those are known."""
+    vocabulary = network.fold(embeddings)
+    if classes is not None and SYNONYMS in vocabulary:
+        vocabulary[SYNONYMS] = torch.from_numpy(synonym_table(classes.numpy()))
+    return vocabulary
 
 
 @torch.no_grad()
@@ -138,9 +164,7 @@ def trace_detector(
     classes: (P,) each prompt's class, if the vocabulary is baked in.
     from_features: whether the outputs of `trace_features` take the place of the pixels.
     """
-    vocabulary = network.fold(embeddings)
-    if classes is not None and SYNONYMS in vocabulary:
-        vocabulary[SYNONYMS] = torch.from_numpy(synonym_table(classes.numpy()))
+    vocabulary = baked_vocabulary(network, embeddings, classes)
     images, axes = _example_features(network, size, any_shape) if from_features else _example_pixels(size, any_shape)
     inputs = images | {"score_thr": torch.tensor(0.5)}
     if not baked:
@@ -160,7 +184,7 @@ def trace_detector(
             candidates = network(given["pixels"], folded, given["score_thr"])
         return (nms(candidates) if nms else candidates)[: len(outputs)]
 
-    return _trace(detect, network, inputs, outputs, axes)
+    return trace(detect, network, inputs, outputs, axes)
 
 
 def trace_large_detector(
@@ -182,15 +206,15 @@ def trace_large_detector(
     return trace_detector(network, embeddings, size, masks, any_shape=any_shape, nms=nms, from_features=from_features)
 
 
-def suppress_in_graph(candidates: Candidates, classes: Tensor | None, iou: float, size: int) -> Candidates:
+def suppress_in_graph(candidates: Candidates, classes: Tensor | None, iou: float) -> Candidates:
     """Run NMS for each image and class, in one call that can be traced.
 
     classes: (P,) each prompt's class, if the vocabulary is baked in.
     iou: a box that overlaps a better one of its class by more is dropped.
-    size: the side of the square input.
     """
     labels = candidates.labels if classes is None else classes[candidates.labels]
     groups = candidates.images * (torch.cat([labels, torch.zeros(1, dtype=torch.long)]).max() + 1) + labels
     # Each group is moved to its own square of a grid; in one row, float32 would round the far boxes.
-    shifts = torch.stack([groups % _GROUPS_PER_ROW, groups // _GROUPS_PER_ROW], 1).repeat(1, 2).float() * (3 * size)
+    side = 2 * torch.cat([candidates.boxes.flatten().abs(), torch.ones(1)]).max().ceil()
+    shifts = torch.stack([groups % _GROUPS_PER_ROW, groups // _GROUPS_PER_ROW], 1).repeat(1, 2).float() * side
     return candidates.take(torchvision.ops.nms(candidates.boxes + shifts, candidates.scores, iou))

@@ -13,10 +13,13 @@ import torch
 from msgspec.structs import replace
 
 from openvocab.errors import UserError
+from openvocab.export.static import trace_static
+from openvocab.export.tensorrt import conform_to_tensorrt
 from openvocab.export.tracing import suppress_in_graph, trace_detector, trace_features, trace_fold, trace_text
 from openvocab.extras import import_quietly
 from openvocab.files import PathLike, atomic_path
 from openvocab.inference.graph_backend import FORMAT_VERSION, TEXT_ROLES, companion
+from openvocab.inference.info import StaticLayout
 from openvocab.inference.predictor import embed, unreadable_prompts
 from openvocab.inference.runtimes import METADATA_KEY
 from openvocab.inference.thresholds import stored_thresholds
@@ -50,21 +53,23 @@ def export(
     nms: bool = False,
     standalone: bool = True,
     quantise: Callable[[onnx.ModelProto], onnx.ModelProto] | None = None,
+    static: StaticLayout | None = None,
 ) -> list[Path]:
     """Trace a model and write its graphs. Gives the files written, the main one last.
 
     backend: in fp32 on the CPU.
     path: ends in .onnx, or in .xml for OpenVINO.
     vocabulary: is baked in. Without one, the vocabulary is an input, and the graphs that make it are written too.
-    size: the side of the square input; the model's own by default.
+    size: the input's long side; the model's own by default.
     nms: whether the graph does the NMS.
     standalone: False is for the cache of converted graphs. It leaves out the text encoder, and where the network
-        allows it, takes any image shape and scores the features in a graph of its own.
+        allows it, scores the features in a graph of its own.
     quantise: applied to the detector's graph.
+    static: fixes all shapes. It needs a vocabulary and no `nms`, and must pass `check_static`.
     """
-    any_shape = not standalone and backend.network.takes_any_shape
+    any_shape = static is None and backend.network.takes_any_shape
     is_split = not standalone and backend.has_feature_split
-    info = replace(backend.info, fixed_size=not any_shape, fixed_vocabulary=vocabulary is not None)
+    info = replace(backend.info, fixed_size=not any_shape, fixed_vocabulary=vocabulary is not None, static=static)
     info.settings = replace(info.settings, input_size=size or info.settings.input_size)
     size, width = info.settings.input_size, backend.text_encoder.dim + info.learned_width
     embeddings, classes = torch.ones(2, width) / width, None
@@ -79,12 +84,17 @@ def export(
         classes = torch.from_numpy(vocabulary.labels)
     elif standalone and not backend.text_encoder.templates:
         raise UserError("This model has no text encoder, so its prompts can't change. Name them with --prompts.")
-    suppress = partial(suppress_in_graph, classes=classes, iou=info.settings.nms_iou, size=size) if nms else None
+    suppress = partial(suppress_in_graph, classes=classes, iou=info.settings.nms_iou) if nms else None
 
     shared = {"format_version": FORMAT_VERSION, "export": uuid.uuid4().hex}
-    network = trace_detector(
-        backend.network, embeddings, size, info.masks, bool(vocabulary), any_shape, suppress, classes, is_split
-    )
+    if static:
+        network = trace_static(backend.network, embeddings, classes, size, info.masks, static)
+    else:
+        network = trace_detector(
+            backend.network, embeddings, size, info.masks, bool(vocabulary), any_shape, suppress, classes, is_split
+        )
+    if standalone:
+        network = conform_to_tensorrt(network)
     if is_split:
         features = trace_features(backend.network, size, any_shape)
         graphs = {path: _finished(features, shared | {"info": info, "has_feature_split": True}, path)}

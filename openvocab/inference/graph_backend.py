@@ -15,6 +15,7 @@ from openvocab.inference.backend import LARGE_VOCABULARY, Backend, Features, Fol
 from openvocab.inference.candidates import Candidates
 from openvocab.inference.info import ModelInfo
 from openvocab.inference.runtimes import Graph, OnnxGraph
+from openvocab.inference.static_graph import run_static
 from openvocab.text.cache import EmbeddingCache, in_batches, join_embeddings
 
 if TYPE_CHECKING:
@@ -81,6 +82,8 @@ class GraphBackend(Backend):
         except (KeyError, msgspec.ValidationError) as error:
             raise UserError(f"{path} is not the main file of an export, or is damaged.") from error
         self._original = original
+        if self.info.static:
+            self.batch_size = self.info.static.batch
         self._fold_graph = None if self.info.fixed_vocabulary else self._companion("fold")[0]
         self.has_feature_split = self.metadata.get("has_feature_split") is True
         self._scoring_precision = "fp32" if self.has_feature_split else precision
@@ -164,6 +167,8 @@ class GraphBackend(Backend):
         return _LargeVocabulary(fold_once({"embeddings": embeddings}), network)
 
     def run(self, pixels: np.ndarray, vocabulary: FoldedVocabulary, score_thr: float) -> Candidates:
+        if self.info.static:
+            return run_static(self.network, self.info.static, pixels, score_thr)
         inputs = self.extract_features(pixels) if self.has_feature_split else {"pixels": pixels}
         return self.score_features(inputs, vocabulary, score_thr)
 

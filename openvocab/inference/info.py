@@ -8,6 +8,7 @@ from openvocab.errors import UserError
 
 STRIDE = 32
 MAX_SIZE = 4096
+MAX_STATIC_BATCH = 256
 
 Resize = Literal["letterbox", "stretch", "pad"]
 Score = Annotated[float, msgspec.Meta(ge=0, le=1)]
@@ -48,6 +49,17 @@ class Settings(msgspec.Struct, frozen=True):
         return self.resize != "letterbox"
 
 
+class StaticLayout(msgspec.Struct, frozen=True):
+    """The input and the outputs of an export whose shapes are all fixed.
+
+    batch: the number of images that it takes.
+    raw: whether it takes (B, 3, H, W) floats and gives every place's scores, for runtimes without a top-k.
+    """
+
+    batch: Annotated[int, msgspec.Meta(ge=1, le=MAX_STATIC_BATCH)] = 1
+    raw: bool = False
+
+
 class ModelInfo(msgspec.Struct):
     """What prediction needs to know about a model. An export carries it as metadata.
 
@@ -59,6 +71,7 @@ class ModelInfo(msgspec.Struct):
     fixed_vocabulary: whether it finds only its own classes.
     ignores_case: for a fixed vocabulary, whether the text encoder took upper and lower case for the same.
     in_unknown_script: the prompts of a fixed vocabulary whose script the text encoder did not know.
+    static: the layout of a static export, or None for any other model.
     class_thresholds: the default score thresholds of some of `classes`, by name. Others have that of `settings`.
     """
 
@@ -74,6 +87,7 @@ class ModelInfo(msgspec.Struct):
     fixed_vocabulary: bool = False
     ignores_case: bool = False
     in_unknown_script: list[str] = []
+    static: StaticLayout | None = None
     class_thresholds: dict[str, Score] = {}
 
 

@@ -147,6 +147,8 @@ class BackboneAdapter(nn.Module):
                 "Set the backbone's `out_indices`."
             )
         self.channels = [maps[index].shape[1] for index in self.indices]
+        # A transformer's trace holds the padding and the position embeddings of one image size.
+        self.traces_any_shape = not (self.resizes or any(isinstance(each, nn.LayerNorm) for each in backbone.modules()))
 
     def init_weights_of(self, backbone: nn.Module) -> None:
         """Load the checkpoint that `init_cfg` names, or else let the backbone initialise itself."""

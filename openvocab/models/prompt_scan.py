@@ -4,7 +4,9 @@ A trace would unroll the loop for one vocabulary's length. So it records the ste
 `openvocab.export.loops` turns into an ONNX Loop.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
 import torch
@@ -21,6 +23,8 @@ PROMPTS_PER_STEP = 512
 
 State = tuple[Tensor, ...]
 
+_unrolled = ContextVar("unrolled", default=False)
+
 
 class ScansPrompts:
     """Marks a `FoldedDetector` that uses `scan_prompts` for a large vocabulary, and so has a second graph for one."""
@@ -31,6 +35,16 @@ def is_large(count: int) -> bool:
     return int(count) > LARGE_VOCABULARY
 
 
+@contextmanager
+def unrolled_scans() -> Iterator[None]:
+    """Let traces record every step of a scan, for a graph of fixed shapes with one vocabulary."""
+    token = _unrolled.set(True)
+    try:
+        yield
+    finally:
+        _unrolled.reset(token)
+
+
 def scan_prompts(step: Callable[[State, slice], State], state: State, count: int) -> State:
     """Update a state with each part of the prompts in turn, and give the last one.
 
@@ -38,7 +52,7 @@ def scan_prompts(step: Callable[[State, slice], State], state: State, count: int
     state: the first.
     count: the number of prompts, taken from a tensor's `shape` so that a trace holds for any.
     """
-    if not torch.jit.is_tracing():
+    if _unrolled.get() or not torch.jit.is_tracing():
         for start in range(0, count, PROMPTS_PER_STEP):
             state = step(state, slice(start, start + PROMPTS_PER_STEP))
         return state

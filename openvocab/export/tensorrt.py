@@ -1,0 +1,46 @@
+"""Rewriting a traced graph to keep TensorRT's rules, without changing what it computes."""
+
+import onnx
+from onnx import NodeProto, TensorProto, helper
+
+MAX_TOP_K = 3840
+
+
+def conform_to_tensorrt(model: onnx.ModelProto) -> onnx.ModelProto:
+    """Cast bytes before anything reads them, sort each TopK, and do each CumSum in floats. It changes the model."""
+    inferred = onnx.shape_inference.infer_shapes(_without_weights(model)).graph
+    integers = {each.name for each in inferred.value_info if each.type.tensor_type.elem_type == TensorProto.INT64}
+    as_floats = {
+        each.name: f"{each.name}/float"
+        for each in model.graph.input
+        if each.type.tensor_type.elem_type == TensorProto.UINT8
+    }
+    nodes = [_cast(name, cast, TensorProto.FLOAT) for name, cast in as_floats.items()]
+    for node in model.graph.node:
+        node.input[:] = [as_floats.get(name, name) for name in node.input]
+        for attribute in node.attribute:
+            if node.op_type == "TopK" and attribute.name == "sorted":
+                attribute.i = 1
+        nodes += _cumsum_in_floats(node) if node.op_type == "CumSum" and node.input[0] in integers else [node]
+    del model.graph.node[:], model.graph.value_info[:]
+    model.graph.node.extend(nodes)
+    return model
+
+
+def _without_weights(model: onnx.ModelProto) -> onnx.ModelProto:
+    """Give a copy with inputs in place of the weights, which type inference would copy several times."""
+    graph = model.graph
+    weights = [helper.make_tensor_value_info(each.name, each.data_type, each.dims) for each in graph.initializer]
+    light = helper.make_graph(graph.node, graph.name, [*graph.input, *weights], graph.output)
+    return helper.make_model(light, opset_imports=model.opset_import)
+
+
+def _cast(source: str, target: str, to: int) -> NodeProto:
+    return helper.make_node("Cast", [source], [target], f"{target}/Cast", to=to)
+
+
+def _cumsum_in_floats(node: NodeProto) -> list[NodeProto]:
+    """Put casts around a CumSum of int64. Its counts stay exact up to 16 million."""
+    source, target = node.input[0], node.output[0]
+    node.input[0], node.output[0] = f"{target}/terms", f"{target}/sums"
+    return [_cast(source, node.input[0], TensorProto.FLOAT), node, _cast(node.output[0], target, TensorProto.INT64)]
