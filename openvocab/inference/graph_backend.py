@@ -3,7 +3,7 @@
 import mmap
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -16,7 +16,7 @@ from openvocab.inference.candidates import Candidates
 from openvocab.inference.info import ModelInfo
 from openvocab.inference.runtimes import Graph, OnnxGraph
 from openvocab.inference.static_graph import run_static
-from openvocab.text.cache import EmbeddingCache, in_batches, join_embeddings
+from openvocab.text.cache import EmbeddingCache, embed_unless_stored, in_batches, join_embeddings
 
 if TYPE_CHECKING:
     from openvocab.text.tokenizer import Tokenizer
@@ -111,7 +111,8 @@ class GraphBackend(Backend):
         return graph, metadata
 
     def encode(self, prompts: Sequence[str]) -> np.ndarray:
-        return EmbeddingCache(self.info.text_identity).embed(prompts, self._encode_missing)
+        cached = partial(EmbeddingCache(self.info.text_identity).embed, encode=self._encode_missing)
+        return embed_unless_stored(prompts, self.info.stored_embeddings, cached)
 
     def _encode_missing(self, prompts: list[str]) -> np.ndarray:
         return self._original().encode(prompts) if self._original else self._run_text_graph(prompts)

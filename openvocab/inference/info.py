@@ -26,6 +26,7 @@ class Settings(msgspec.Struct, frozen=True):
     stride: what the input's sides must be multiples of.
     teacher_thresholds: as the teacher of `label`, the least confidence of a box, and the defaults of `--region-thr`
         and `--image-thr`.
+    antialias: whether "letterbox" shrinks an image by averaging over areas, or else bilinearly.
     """
 
     input_size: int = 640
@@ -35,6 +36,7 @@ class Settings(msgspec.Struct, frozen=True):
     resize: Resize = "letterbox"
     stride: int = STRIDE
     teacher_thresholds: tuple[float, float, float] = (0.1, 0.3, 0.3)
+    antialias: bool = True
 
     def __post_init__(self) -> None:
         if self.resize not in get_args(Resize):
@@ -73,6 +75,7 @@ class ModelInfo(msgspec.Struct):
     in_unknown_script: the prompts of a fixed vocabulary whose script the text encoder did not know.
     static: the layout of a static export, or None for any other model.
     class_thresholds: the default score thresholds of some of `classes`, by name. Others have that of `settings`.
+    stored_embeddings: the text embeddings that the model holds for some prompts, in place of the text encoder's.
     """
 
     settings: Settings
@@ -89,6 +92,7 @@ class ModelInfo(msgspec.Struct):
     in_unknown_script: list[str] = []
     static: StaticLayout | None = None
     class_thresholds: dict[str, Score] = {}
+    stored_embeddings: dict[str, list[float]] = {}
 
 
 def check_size(size: int, stride: int = STRIDE) -> None:

@@ -63,15 +63,15 @@ class Letterbox(NamedTuple):
             return np.divide(self.canvas, max(self.original))
         return np.divide(self.scaled, self.original)
 
-    def apply(self, image: np.ndarray) -> np.ndarray:
-        """Scale and pad the (H, W, 3) image."""
+    def apply(self, image: np.ndarray, antialias: bool = True) -> np.ndarray:
+        """Scale and pad the (H, W, 3) image. For `antialias`, see `Settings`."""
         if self.resize == "stretch":  # OpenCV's bicubic filter is another, and aliases when it shrinks
             return np.array(Image.fromarray(image).resize(self.canvas, Image.Resampling.BICUBIC))
         if self.resize == "pad":
             return self._pad_and_scale(image)
         if self.scaled != self.original:
-            shrinks = max(self.scaled) < max(self.original)
-            image = cv2.resize(image, self.scaled, interpolation=cv2.INTER_AREA if shrinks else cv2.INTER_LINEAR)
+            averages = antialias and max(self.scaled) < max(self.original)
+            image = cv2.resize(image, self.scaled, interpolation=cv2.INTER_AREA if averages else cv2.INTER_LINEAR)
         (left, top), (right, bottom) = self.offset, np.subtract(self.canvas, self.scaled) - self.offset
         return cv2.copyMakeBorder(image, top, bottom, left, right, cv2.BORDER_CONSTANT, value=(PAD_VALUE,) * 3)
 

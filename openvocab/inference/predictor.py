@@ -107,10 +107,10 @@ def learned_parts(
 
 
 def unreadable_prompts(backend: Backend, prompts: Sequence[str], learned: Mapping[str, Sequence[float]]) -> list[str]:
-    """Give the prompts in a script that the text encoder does not know. A learned prompt may be in any script."""
+    """Give the prompts in a script that the text encoder does not know. A learned or stored prompt may be in any."""
     if backend.info.fixed_vocabulary:
         return [prompt for prompt in backend.info.in_unknown_script if prompt in prompts]
-    own = learned_parts(backend, prompts, learned)
+    own = {*learned_parts(backend, prompts, learned), *backend.info.stored_embeddings}
     return in_unknown_script((prompt for prompt in prompts if prompt not in own), backend.tokenizer)
 
 
@@ -250,7 +250,7 @@ class Predictor:
     def _letterbox(self, image: np.ndarray) -> LetterboxedImage:
         settings = self.backend.info.settings
         letterbox = Letterbox.fit(image, self.size, self.square, settings.resize, settings.stride)
-        return LetterboxedImage(letterbox.apply(image), letterbox)
+        return LetterboxedImage(letterbox.apply(image, settings.antialias), letterbox)
 
     def detect(
         self,

@@ -47,6 +47,7 @@ def describe(
         text_identity=model.text_encoder.identity,
         learned=model.learned.rows(),
         learned_width=model.learned.width,
+        stored_embeddings={prompt: row.tolist() for prompt, row in model.text_encoder.stored_embeddings().items()},
         class_thresholds=dict(class_thresholds or {}),
     )
 

@@ -3,7 +3,7 @@
 import logging
 import sqlite3
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import BinaryIO
@@ -11,6 +11,7 @@ from zlib import crc32
 
 import numpy as np
 from filelock import FileLock
+from numpy.typing import ArrayLike
 from tqdm import tqdm
 
 from openvocab.files import atomic_path, cache_path, digest
@@ -38,6 +39,17 @@ def in_batches(encode: Callable[[list[str]], np.ndarray], prompts: list[str], te
 def join_embeddings(parts: Sequence[np.ndarray]) -> np.ndarray:
     """Lay several encoders' (prompts, D) unit embeddings end to end, as embeddings of unit length."""
     return np.concatenate(parts, 1) / np.float32(len(parts) ** 0.5)
+
+
+def embed_unless_stored(
+    prompts: Sequence[str], stored: Mapping[str, ArrayLike], embed: Callable[[Sequence[str]], np.ndarray]
+) -> np.ndarray:
+    """Give (prompts, D) float32 embeddings. `embed` is called only for prompts that have none in `stored`."""
+    others = [prompt for prompt in prompts if prompt not in stored]
+    if len(others) == len(prompts):
+        return embed(prompts)
+    rows = {**stored, **dict(zip(others, embed(others) if others else (), strict=True))}
+    return np.array([rows[prompt] for prompt in prompts], np.float32)
 
 
 def _is_intact(row: object, crc: int) -> bool:

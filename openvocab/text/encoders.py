@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Generic, TypeVar
 
@@ -15,7 +16,7 @@ from openvocab import compat  # noqa: F401
 from openvocab.errors import UserError
 from openvocab.files import digest, file_stamp
 from openvocab.text.base_tower import TextTower
-from openvocab.text.cache import EmbeddingCache, in_batches
+from openvocab.text.cache import EmbeddingCache, embed_unless_stored, in_batches
 from openvocab.text.tokenizer import Tokenizer
 from openvocab.text.towers import ClipTower, clip_config, ignores_padding
 from openvocab.text.transformers_towers import POOLINGS, BertTower, TransformersTower, embedding_width
@@ -105,6 +106,9 @@ class TextEncoder(nn.Module):
         self.source, self.dim, self.frozen, self.templates = list(source), dim, frozen, _templates(templates)
         self.variant = list(variant)
         self.tower: TextTower | None = None if frozen else self.build_tower(pretrained=True)
+        self.stored_prompts: list[str] = []
+        self.stored: Tensor | None
+        self.register_buffer("stored", None)
         self._own_identity: str | None = None
         self._named_tower: SharedRef[TextTower] = SharedRef()
         self._training_prompts: SharedRef[Sequence[str]] = SharedRef()
@@ -117,6 +121,17 @@ class TextEncoder(nn.Module):
     def parts(self) -> Sequence["TextEncoder"]:
         """Give the one or two encoders, each with a tower, whose embeddings `join_embeddings` makes this one's of."""
         return [self]
+
+    def store(self, prompts: Sequence[str]) -> None:
+        """Make room in the state, as `stored`, for these prompts' embeddings. They are used in place of the tower's."""
+        if prompts and not self.frozen:
+            raise UserError("A text encoder that is trained can't have `stored_prompts`. Remove them from the config.")
+        self.stored_prompts = list(prompts)
+        self.stored = torch.zeros(len(prompts), self.dim) if prompts else None
+
+    def stored_embeddings(self) -> dict[str, np.ndarray]:
+        """Give the (D,) embedding of each prompt of `store`."""
+        return {} if self.stored is None else dict(zip(self.stored_prompts, self.stored.cpu().numpy(), strict=True))
 
     def own_tower(self) -> None:
         """Make room in the state for weights that differ from the named ones."""
@@ -141,7 +156,7 @@ class TextEncoder(nn.Module):
 
     @property
     def identity(self) -> str:
-        """A name that is equal for two encoders only if they give the same embeddings."""
+        """A name that is equal for two encoders only if their towers give the same embeddings."""
         if self.tower is None:
             return _named_identity(self.source, self.templates, self.variant)
         if self._own_identity is None or not self.frozen:
@@ -153,7 +168,8 @@ class TextEncoder(nn.Module):
         """Give (prompts, D) float32 embeddings of unit length, without gradients."""
         if not self.frozen:
             return self.encode(list(prompts))
-        embeddings = EmbeddingCache(self.identity).embed(prompts, self.encode)
+        cached = partial(EmbeddingCache(self.identity).embed, encode=self.encode)
+        embeddings = embed_unless_stored(prompts, self.stored_embeddings(), cached)
         if len(prompts) > _PROMPTS_THAT_NEED_ROOM:
             self._named_tower.value = None
         return embeddings
@@ -163,7 +179,8 @@ class TextEncoder(nn.Module):
         if not self.frozen:
             self._training_prompts.value = prompts
             return
-        table = EmbeddingCache(self.identity).table(prompts, self.dim, lambda missing: self.encode(missing, device))
+        cache, encode = EmbeddingCache(self.identity), partial(self.encode, device=device)
+        table = embed_unless_stored(prompts, self.stored_embeddings(), lambda some: cache.table(some, self.dim, encode))
         self._training_table.value, self._named_tower.value = table, None
 
     def look_up(self, prompt_ids: np.ndarray) -> tuple[Tensor, ...]:
