@@ -4,6 +4,7 @@ from setuptools import find_packages, setup
 
 OPENVINO = ["openvino>=2026.0", "nncf>=3.0"]
 DEMO = ["gradio>=6"]  # `launch` takes the theme
+TRACK = ["trackers>=2.6,<3"]  # media/tracking.py sets the ids of its new tracks
 CHECKS = [
     "pytest",
     "pytest-xdist",
@@ -44,7 +45,8 @@ setup(
         "mmyolo==0.6.0",
         "setuptools>=69",  # MMEngine imports distutils, which only setuptools has since Python 3.12
         "anyascii>=0.3",
-        "av>=18",
+        "av>=18.1",  # its FFmpeg can refuse redirects
+        "certifi",
         "filelock>=3.13",
         "ftfy>=6.2",
         "hotcoco>=1.3",
@@ -78,8 +80,9 @@ setup(
     extras_require={
         "openvino": OPENVINO,
         "demo": DEMO,
-        "test": [*OPENVINO, *DEMO, *CHECKS],
-        "benchmarks": [*OPENVINO, "ultralytics==8.4.190", "onnxslim", "lvis==0.5.3"],
+        "track": TRACK,
+        "test": [*OPENVINO, *DEMO, *TRACK, *CHECKS],
+        "benchmarks": [*OPENVINO, *TRACK, "ultralytics==8.4.190", "onnxslim", "lvis==0.5.3"],
     },
     entry_points={
         "console_scripts": ["openvocab = openvocab.cli:main"],

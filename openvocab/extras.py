@@ -7,7 +7,7 @@ from types import ModuleType
 
 from openvocab.errors import UserError
 
-_EXTRAS = {"openvino": "openvino", "nncf": "openvino", "gradio": "demo"}
+_EXTRAS = {"openvino": "openvino", "nncf": "openvino", "gradio": "demo", "trackers": "track"}
 
 
 def import_quietly(module: str) -> ModuleType:

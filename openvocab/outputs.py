@@ -14,6 +14,10 @@ from typing import NamedTuple
 from openvocab.errors import UserError
 from openvocab.files import PathLike, is_stream, numbered
 
+_UNPORTABLE = re.compile(r'[\x00-\x1f<>:"/\\|?*]|\A[. ]|[. ]\Z')
+_WINDOWS_DEVICE = re.compile(r"\A(?=(con|prn|aux|nul|com\d|lpt\d) *(\.|\Z))", re.IGNORECASE)
+_MAX_NAME_BYTES = 120
+
 
 class Kind(NamedTuple):
     """A kind of result, and how an earlier one is recognised.
@@ -32,7 +36,10 @@ class Kind(NamedTuple):
             return bool(find(self.signature, content, re.DOTALL))
 
 
-PREDICTIONS = Kind("a result of `predict`", rb'\A\{"source":"[^\n]*?","frame":\d+,"width":')
+PREDICTIONS = Kind(
+    "a result of `predict`",  # JSON Lines or CSV
+    rb'\A(\{"source":"[^\n]*?","frame":\d+,"width":|(\xef\xbb\xbf)?"source","frame","width","height","label",)',
+)
 METRICS = Kind("a file of metrics", rb'\A\{\s*"A[PR][^"]*": [^"\[{]+("[^"]+": [^"\[{]+)*\}\s*\Z')
 CLASS_METRICS = Kind("a file of metrics by class", rb'\A\[(\]\s*\Z|\s*\{\s*"name": [^\n]*\s*"(mask_)?AP": )')
 REGISTERED_METRICS = Kind("a file of metrics", rb'\A\{(\}\s*\Z|\n ")')  # any names: only beside CLASS_METRICS
@@ -88,6 +95,12 @@ def _check_replaceable(path: Path, kind: Kind, inputs: list[Path]) -> None:
         raise UserError(f"{path} is one of the inputs. Write the results elsewhere.")
     if path.stat().st_size and not kind.describes(path):
         raise UserError(f"{path} exists, and is not {kind.description}. Choose another name, or delete it first.")
+
+
+def portable_name(text: str) -> str:
+    """Turn any text into the name of one file or folder that is not hidden, and that Windows takes too."""
+    short = text.encode(errors="replace")[:_MAX_NAME_BYTES].decode(errors="ignore")
+    return _WINDOWS_DEVICE.sub("_", _UNPORTABLE.sub("_", short)) or "_"
 
 
 def free_path(path: Path) -> Path:

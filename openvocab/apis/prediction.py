@@ -1,45 +1,39 @@
-"""`openvocab predict`: reading, the network, and drawing and writing, each on its own thread."""
+"""`openvocab predict`: reading, the network, and tracking, drawing and writing, each on its own thread."""
 
 import logging
-import os
 import sys
-from collections import deque
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-import msgspec
-import numpy as np
 from tqdm import tqdm
 
 from openvocab.apis.detector import Detector
+from openvocab.apis.records import CsvWriter, JsonLinesWriter, RecordWriter, record
+from openvocab.apis.streaming import (
+    FrameResult,
+    PreparedFrame,
+    SourceTracks,
+    check_video_options,
+    detect_frames,
+    read_runs,
+)
 from openvocab.errors import UserError
 from openvocab.files import atomic_path
-from openvocab.inference.predictor import LetterboxedImage, Predictor
+from openvocab.inference.predictor import Predictor
 from openvocab.media.annotated import AnnotatedMediaWriter
-from openvocab.media.detections import ImageDetections
+from openvocab.media.crops import CropWriter
 from openvocab.media.drawing import draw, draw_class_map
-from openvocab.media.frames import Frame
 from openvocab.media.images import UnreadableImage
 from openvocab.media.sources import Source, find_sources
 from openvocab.outputs import PREDICTIONS, check_outputs
-from openvocab.threads import iterate_ahead, map_ahead
+from openvocab.threads import map_ahead
 
 logger = logging.getLogger(__name__)
 
-
-class _Frame(NamedTuple):
-    source: Source
-    number: int
-    decoded: Frame
-    prepared: LetterboxedImage
-
-
-class _Result(NamedTuple):
-    frame: _Frame
-    found: ImageDetections
-    class_map: np.ndarray | None = None
+_CROPS_FOLDER = "crops"
 
 
 def predict_sources(
@@ -48,122 +42,121 @@ def predict_sources(
     out: Path | None = None,
     save_dir: Path | None = None,
     maps: bool = False,
+    save_crops: bool = False,
+    track: bool = False,
+    every: int = 1,
     **options: Any,
 ) -> int:
     """Open a model, find the sources and `predict` on them. Gives the number of faults, as `predict` does.
 
-    sources: images, videos, folders, patterns or cameras' numbers.
-    out, save_dir, maps: as for `predict`.
+    sources: images, videos, folders, patterns, addresses or cameras' numbers.
+    out, save_dir, maps, save_crops, track, every: as for `predict`.
     options: the keywords of `Detector`.
     """
-    if maps and not save_dir:
-        raise UserError("--maps needs a --save-dir to write into.")
+    if (maps or save_crops) and not save_dir:
+        raise UserError(f"{'--maps' if maps else '--save-crops'} needs a --save-dir to write into.")
     found = find_sources(sources, save_dir)
-    inputs = [model, options.get("prompts_file"), *(source.name for source in found)]
+    check_video_options(found, every, track)
+    inputs = [model, options.get("prompts_file"), *(source.name for source in found if source.is_file)]
     check_outputs((out, PREDICTIONS), folder=save_dir, inputs=inputs)
+    if save_dir and save_crops:
+        check_outputs((out, PREDICTIONS), folder=save_dir / _CROPS_FOLDER)
     detector = Detector(model, **options, convert=len(found) > 1 or found[0].is_video)
     logger.info("Looking for %s", detector.predictor.vocabulary.summary())
-    return predict(detector.predictor, found, out, save_dir, maps)
+    return predict(detector.predictor, found, out, save_dir, maps, save_crops, track, every)
 
 
 def predict(
-    predictor: Predictor, sources: Sequence[Source], out: Path | None, save_dir: Path | None, maps: bool = False
+    predictor: Predictor,
+    sources: Sequence[Source],
+    out: Path | None,
+    save_dir: Path | None,
+    maps: bool = False,
+    save_crops: bool = False,
+    track: bool = False,
+    every: int = 1,
 ) -> int:
-    """Detect in every frame, and write a line of JSON for each. Gives the number of faults that it went on after.
+    """Detect in the sources' frames, and write the results. Gives the number of faults that it went on after.
 
-    A fault is a source that could not be read to its end, or whose annotated copy could not be saved.
+    A fault is a source that could not be read to its end, or an image or a video that could not be saved.
+    Ctrl-C during a camera or an address keeps what was written, since that may never come again.
 
-    out: the file for the lines; standard output by default.
+    out: the file for the results, which is CSV by its suffix or else JSON Lines; standard output by default.
     save_dir: where to write annotated images and videos.
-    maps: whether each image's class map is saved there too.
+    maps, save_crops: whether each image's class map, and each detection's pixels, are saved there too.
+    track: whether detections get ids, and each video's objects are counted.
+    every: takes only every Nth frame of a video.
     """
-    faults: list[str] = []
-    frames_written = 0
+    unread: list[UnreadableImage] = []
     names = predictor.vocabulary.names
+    tracks = SourceTracks()
+    last_source: Source | None = None
+    interruption: KeyboardInterrupt | None = None
     with ExitStack() as stack:
-        lines = stack.enter_context(stack.enter_context(atomic_path(out)).open("wb")) if out else sys.stdout.buffer
+        records = _open_records(stack, out, predictor, sources, track)
         annotated = stack.enter_context(AnnotatedMediaWriter(save_dir)) if save_dir else None
+        crops = CropWriter(save_dir / _CROPS_FOLDER, names) if save_dir and save_crops else None
         progress = stack.enter_context(tqdm(total=len(sources), unit=" frames", delay=2, disable=None))
 
-        def write(result: _Result) -> None:
-            nonlocal frames_written
-            (source, number, decoded, _), found, class_map = result
-            image = decoded.image
-            lines.write(msgspec.json.encode(record(source, number, image, found, names)) + b"\n")
-            lines.flush()
-            frames_written += 1
+        def write(result: FrameResult) -> None:
+            nonlocal last_source
+            source, frame, found, class_map = tracks.add_tracks(result) if track else result
+            records.write(record(source, frame, found, names))
+            last_source = source
             if annotated:
-                annotated.add(source, decoded._replace(image=draw(image, found, names)))
+                annotated.add(source, frame._replace(image=draw(frame.image, found, names)))
             if annotated and class_map is not None:
-                annotated.add_image(source, draw_class_map(image, class_map, names), ".map")
-            if number == 0:  # only now is a video's length known
+                annotated.add_image(source, draw_class_map(frame.image, class_map, names), ".map")
+            if crops:
+                crops.add(source, frame, found)
+            if frame.number == 0:  # only now is a video's length known
                 progress.total += source.length - 1
             progress.update()
 
-        frames = iterate_ahead(_read(predictor, sources, faults))
-        results = _detect_with_maps(predictor, frames) if maps else _detect(predictor, frames)
+        detect = _detect_with_maps if maps else detect_frames
+        results = (each for run in read_runs(predictor, sources, unread, every) for each in detect(predictor, run))
         try:
             for _ in map_ahead(write, results):
                 pass
-        except KeyboardInterrupt:
-            if not any(source.camera for source in sources):  # for a camera, it is the usual end
+        except KeyboardInterrupt as error:
+            if last_source is None or all(source.is_file for source in sources):
                 raise
-        if faults and not frames_written:
-            for fault in faults[1:]:
+            interruption = error
+        if unread and last_source is None:
+            for fault in unread[1:]:
                 logger.warning("%s", fault)
-            raise UnreadableImage(faults[0])
-    if annotated:
-        faults += map(str, annotated.faults)
-    for fault in faults:
-        logger.warning("Skipped: %s", fault)
+            raise unread[0]
+    for source, counts in tracks.counts:
+        logger.info("Tracked in %s: %s", source.name, _describe_counts(counts, names))
+    faults = [*unread, *(annotated.faults if annotated else ()), *(crops.faults if crops else ())]
+    for each in faults:
+        logger.warning("Skipped: %s", each)
+    if interruption and not any(source.live for source in sources):  # for a live source, it is the usual end
+        raise interruption
     return len(faults)
 
 
-def record(
-    source: Source, frame: int, image: np.ndarray, found: ImageDetections, names: Sequence[str]
-) -> dict[str, Any]:
-    """Give the content of a frame's line of JSON.
-
-    frame: its number in the source.
-    names: what the detections' labels index.
-    """
-    columns = zip(found.labels.tolist(), found.scores.tolist(), found.boxes.tolist(), strict=True)
-    detections = [
-        {"label": label, "prompt": names[label], "score": round(score, 5), "box": [round(side, 2) for side in box]}
-        for label, score, box in columns
-    ]
-    if found.masks is not None:
-        for detection, mask in zip(detections, found.masks.to_coco_rle(), strict=True):
-            detection["mask"] = mask
-    height, width = image.shape[:2]
-    name = os.fsencode(source.name).decode(errors="backslashreplace")  # JSON can't hold bytes that are not UTF-8
-    return {"source": name, "frame": frame, "width": width, "height": height, "detections": detections}
+def _open_records(
+    stack: ExitStack, out: Path | None, predictor: Predictor, sources: Sequence[Source], track: bool
+) -> RecordWriter:
+    """Start the results in the format that `out` asks for. The file takes its name when `stack` closes."""
+    if out is None:
+        return JsonLinesWriter(sys.stdout.buffer)
+    file = stack.enter_context(stack.enter_context(atomic_path(out)).open("wb"))
+    if out.suffix.lower() != ".csv":
+        return JsonLinesWriter(file)
+    if predictor.backend.info.masks:
+        logger.warning("CSV has no masks. To keep them, end --out in .jsonl.")
+    return CsvWriter(file, [*predictor.vocabulary.names, *(source.name for source in sources)], track)
 
 
-def _read(predictor: Predictor, sources: Sequence[Source], faults: list[str]) -> Iterator[_Frame]:
-    for source in sources:
-        try:
-            for number, decoded in enumerate(source.timed_frames()):
-                yield _Frame(source, number, decoded, predictor.prepare(decoded.image))
-        except UnreadableImage as error:
-            faults.append(str(error))
-
-
-def _detect(predictor: Predictor, frames: Iterator[_Frame]) -> Iterator[_Result]:
-    waiting: deque[_Frame] = deque()
-
-    def inputs() -> Iterator[LetterboxedImage]:
-        for frame in frames:
-            waiting.append(frame)
-            yield frame.prepared
-
-    for found in predictor.detect(inputs()):
-        yield _Result(waiting.popleft(), found)
-
-
-def _detect_with_maps(predictor: Predictor, frames: Iterator[_Frame]) -> Iterator[_Result]:
-    for frame in frames:
-        if frame.source.is_video:
-            yield from _detect(predictor, iter([frame]))
+def _detect_with_maps(predictor: Predictor, frames: Iterator[PreparedFrame]) -> Iterator[FrameResult]:
+    for each in frames:
+        if each.source.is_video:
+            yield from detect_frames(predictor, iter([each]))
         else:
-            yield _Result(frame, *predictor.detect_with_class_map(frame.prepared))
+            yield FrameResult(each.source, each.frame, *predictor.detect_with_class_map(each.prepared))
+
+
+def _describe_counts(counts: Counter[int], names: Sequence[str]) -> str:
+    return ", ".join(f"{count:,} {names[label]}" for label, count in counts.most_common()) or "nothing"

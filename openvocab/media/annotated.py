@@ -13,6 +13,12 @@ from openvocab.media.sources import Source
 from openvocab.outputs import free_path
 
 
+def saved_image_suffix(source: Source) -> str:
+    """Give the suffix of the images that are made from a source: JPEG's, unless it is a PNG."""
+    suffix = source.file_name.suffix
+    return suffix if suffix.lower() in (".png", ".jpeg") else ".jpg"
+
+
 class AnnotatedMediaWriter:
     """Writes each source's annotated copy into a folder, under a name that nothing there has.
 
@@ -45,7 +51,7 @@ class AnnotatedMediaWriter:
             write_image(self._free_path(source, tag), image)
 
     def _start_video(self, source: Source, first: Frame) -> None:
-        from openvocab.media.video import writing_video  # images need no PyAV
+        from openvocab.media.video_writing import writing_video  # images need no PyAV
 
         with self._noting_faults():
             self._video.close()
@@ -58,10 +64,8 @@ class AnnotatedMediaWriter:
         self._write_frame = None
 
     def _free_path(self, source: Source, tag: str = "") -> Path:
-        path = Path(f"camera{source.name}" if source.camera else source.name)
-        suffix = path.suffix if path.suffix.lower() in (".png", ".jpeg") else ".jpg"
-        if source.is_video:
-            suffix = ".mp4"
+        path = source.file_name
+        suffix = ".mp4" if source.is_video else saved_image_suffix(source)
         return free_path(self.folder / f"{path.stem}{tag}{suffix}")
 
     @contextmanager

@@ -13,9 +13,11 @@ class ImageDetections(NamedTuple):
 
     boxes: (N, 4) xyxy in the image's pixels. labels: (N,) indices of the vocabulary's classes.
     masks: a `supervision.CompactMask`, or None if the model has no masks.
+    tracks: (N,) the id of each one's object in its video, or None without tracking.
     """
 
     boxes: np.ndarray
     scores: np.ndarray
     labels: np.ndarray
     masks: "CompactMask | None" = None
+    tracks: np.ndarray | None = None

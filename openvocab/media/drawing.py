@@ -20,7 +20,7 @@ def as_detections(found: ImageDetections, names: Sequence[str]) -> "Detections":
     from supervision import Detections  # takes most of a second
 
     data: dict[str, Any] = {"class_name": np.array([names[label] for label in found.labels], str)}
-    return Detections(found.boxes, found.masks, found.scores, found.labels.astype(int), data=data)
+    return Detections(found.boxes, found.masks, found.scores, found.labels.astype(int), found.tracks, data=data)
 
 
 def draw(image: np.ndarray, found: ImageDetections, names: Sequence[str], score_thr: float = 0.0) -> np.ndarray:
@@ -33,6 +33,8 @@ def draw(image: np.ndarray, found: ImageDetections, names: Sequence[str], score_
         names[label] if score == 1 else f"{names[label]} {score:.2f}"
         for label, score in zip(found.labels[rows], found.scores[rows], strict=True)
     ]
+    if found.tracks is not None:
+        texts = [f"#{track} {text}" for track, text in zip(found.tracks[rows], texts, strict=True)]
     canvas = image.copy()
     if found.masks is not None:
         canvas = supervision.MaskAnnotator().annotate(canvas, detections)

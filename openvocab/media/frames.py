@@ -12,8 +12,10 @@ class Frame(NamedTuple):
 
     image: (H, W, 3) uint8 BGR, upright.
     time, duration: in seconds. The first frame is at 0.
+    number: its place in the source, from 0. Frames that were skipped or dropped count too.
     """
 
     image: np.ndarray
     time: float = 0.0
     duration: float = 1 / USUAL_RATE
+    number: int = 0

@@ -1,7 +1,8 @@
-"""What `predict` reads: images, folders, globs, videos and cameras."""
+"""What `predict` reads: images, folders, globs, videos, addresses and cameras."""
 
 import glob
 import logging
+import math
 import os
 import time
 from collections import Counter
@@ -14,8 +15,10 @@ import cv2
 import numpy as np
 
 from openvocab.errors import UserError, some_of
+from openvocab.media.addresses import Address, is_address, parse_address
 from openvocab.media.frames import USUAL_RATE, Frame
-from openvocab.media.images import IMAGE_SUFFIXES, UnreadableImage, count_pages, read_image
+from openvocab.media.images import IMAGE_SUFFIXES, UnreadableImage, count_pages, decode_image, read_image
+from openvocab.outputs import portable_name
 
 logger = logging.getLogger(__name__)
 
@@ -27,20 +30,37 @@ VIDEO_SUFFIXES = set(
 
 @dataclass
 class Source:
-    """An image, a video or a camera.
+    """An image or a video, in a file or at an address, or a camera.
 
-    name: the file's path, or the camera's number.
-    length: the number of frames, once it is being read; 0 if it is unknown.
+    name: the file's path, the camera's number, or the address without its secrets.
+    length: the number of frames that it will give, once it is being read; 0 if it is unknown.
+    live: whether its frames come at their own pace and may never end, once it is being read.
     """
 
     name: str
     camera: bool = False
+    address: Address | None = None
     length: int = 1
+    live: bool = False
+
+    @property
+    def is_file(self) -> bool:
+        """Whether it is neither a camera nor an address."""
+        return not (self.camera or self.address)
+
+    @cached_property
+    def file_name(self) -> Path:
+        """A name without folders, after which its results are named."""
+        if self.address:
+            return Path(portable_name(self.address.file_name))
+        return Path(f"camera{self.name}" if self.camera else Path(self.name).name)
 
     @cached_property
     def is_video(self) -> bool:
-        """Whether it is a video file or a camera. Where the suffix does not tell, the content does."""
-        suffix = Path(self.name).suffix.lower()
+        """Whether it is anything but an image. Where a file's suffix does not tell, the content does."""
+        suffix = self.file_name.suffix.lower()
+        if self.address:
+            return self.address.is_rtsp or suffix not in IMAGE_SUFFIXES
         if self.camera or suffix in VIDEO_SUFFIXES:
             return True
         if suffix in IMAGE_SUFFIXES:
@@ -56,37 +76,49 @@ class Source:
         """
         return (frame.image for frame in self.timed_frames())
 
-    def timed_frames(self) -> Iterator[Frame]:
-        """Decode each frame as `frames` does, with its time."""
+    def timed_frames(self, every: int = 1) -> Iterator[Frame]:
+        """Decode frames as `frames` does, with their times and numbers.
+
+        every: gives only the frames whose numbers are multiples of it.
+        """
         if self.camera:
-            return self._camera_frames()
-        return self._video_frames() if self.is_video else self._image_frames()
+            return self._camera_frames(every)
+        return self._video_frames(every) if self.is_video else self._image_frames()
 
     def _image_frames(self) -> Iterator[Frame]:
+        if self.address:
+            from openvocab.media.streams import download_image
+
+            yield Frame(decode_image(download_image(self.address), self.name))
+            return
         image = read_image(self.name)
         if (pages := count_pages(self.name)) > 1:
             logger.warning("Left out of %s: %d of its %d pages or frames. One is read.", self.name, pages - 1, pages)
         yield Frame(image)
 
-    def _video_frames(self) -> Iterator[Frame]:
+    def _video_frames(self, every: int) -> Iterator[Frame]:
+        from openvocab.media.streams import StreamReader
         from openvocab.media.video import VideoReader
 
-        reader = VideoReader(Path(self.name))
+        reader = StreamReader(self.address, every) if self.address else VideoReader(Path(self.name), every)
         for frame in reader:
-            self.length = reader.length
+            self.length, self.live = math.ceil(reader.length / every), reader.live
             yield frame
 
-    def _camera_frames(self) -> Iterator[Frame]:
+    def _camera_frames(self, every: int) -> Iterator[Frame]:
         """Frames are timed by the clock, since a camera drops those that the network has no time for."""
         capture = cv2.VideoCapture(int(self.name))
         try:
             success, image = capture.read()
             if not success:
                 raise UnreadableImage(f"Camera {self.name} gives no image.")
-            self.length, start, rate = 0, time.monotonic(), capture.get(cv2.CAP_PROP_FPS)
+            self.length, self.live = 0, True
+            start, rate, number = time.monotonic(), capture.get(cv2.CAP_PROP_FPS), 0
             while success:
-                yield Frame(image, time.monotonic() - start, 1 / (rate if rate > 0 else USUAL_RATE))
+                if number % every == 0:
+                    yield Frame(image, time.monotonic() - start, every / (rate if rate > 0 else USUAL_RATE), number)
                 success, image = capture.read()
+                number += 1
         finally:
             capture.release()
 
@@ -94,13 +126,23 @@ class Source:
 def find_sources(arguments: Sequence[str], excluded: Path | None = None) -> list[Source]:
     """Expand the SOURCE arguments of `predict`, and log a count of what a folder or a pattern leaves out.
 
-    arguments: files, folders, patterns and cameras' numbers.
+    arguments: files, folders, patterns, addresses and cameras' numbers.
     excluded: a folder of results, which is not searched unless it is named itself.
     """
-    return [source for argument in arguments for source in _expand(argument, excluded and excluded.resolve())]
+    sources = [source for argument in arguments for source in _expand(argument, excluded and excluded.resolve())]
+    namesakes = Counter[str]()
+    for source in sources:
+        if source.address:  # two channels of a recorder may differ only in their parameters
+            namesakes[source.name] += 1
+            if namesakes[source.name] > 1:
+                source.name += f"#{namesakes[source.name]}"
+    return sources
 
 
 def _expand(argument: str, excluded: Path | None) -> list[Source]:
+    if is_address(argument):
+        address = parse_address(argument)
+        return [Source(address.name, address=address)]
     path, left_out = Path(argument), Counter[str]()
     if path.is_file():
         return [Source(argument)]
@@ -113,7 +155,9 @@ def _expand(argument: str, excluded: Path | None) -> list[Source]:
         if "**" in argument:  # the folders' files are among the matches
             matches = [each for each in matches if not each.is_dir()]
     else:
-        raise UserError(f"{argument} does not exist. Give an image, a video, a folder, a pattern or a camera's number.")
+        raise UserError(
+            f"{argument} does not exist. Give an image, a video, a folder, a pattern, an address or a camera's number."
+        )
     if excluded and path.resolve().is_relative_to(excluded):
         excluded = None
     sources = []

@@ -125,7 +125,7 @@ def test_sigterm_leaves_no_partial_file(model, tmp_path, cli, monkeypatch, in_fi
             signal.raise_signal(signal.SIGTERM)
         time.sleep(10)
 
-    monkeypatch.setattr(prediction, "_detect", terminate)
+    monkeypatch.setattr(prediction, "detect_frames", terminate)
     before = contents(tmp_path)
     assert cli("predict", model, "day1", "--out", "p")[0] == 143
     assert contents(tmp_path) == before
