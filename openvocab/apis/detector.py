@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 from PIL import Image
 
 from openvocab.apis.opening import absolute_model, open_backend
+from openvocab.apis.streaming import stream_sources
 from openvocab.errors import UserError
 from openvocab.files import PathLike, class_list
 from openvocab.inference.predictor import Predictor, learned_parts
@@ -73,11 +74,12 @@ class Detector:
         prompts_file: PathLike | None = None,
         caption: str | None = None,
         score_thr: ScoreThr | None = None,
-        max_detections: int = 300,
+        max_detections: int | None = None,
         size: int | None = None,
         square: bool = False,
         nms_iou: float | None = None,
         agnostic_nms: bool = False,
+        tile: int | None = None,
         device: str | None = None,
         precision: str = "auto",
         engine: str = "auto",
@@ -95,7 +97,7 @@ class Detector:
             "size": size,
         }
         backend = open_backend(self.model, **self._backend_options)
-        self.predictor = Predictor(backend, score_thr, max_detections, size, square, nms_iou, agnostic_nms)
+        self.predictor = Predictor(backend, score_thr, max_detections, size, square, nms_iou, agnostic_nms, tile)
         self.predictor.set_vocabulary(
             vocabulary or default_vocabulary(backend.info.classes, backend.info.prompts),
             learned.for_model(backend.info) if learned else None,
@@ -106,11 +108,12 @@ class Detector:
         predictor, snapshot = self.predictor, self.predictor.snapshot
         options = {
             "score_thr": predictor.thresholds.as_score_thr(),
-            "max_detections": predictor.max_detections,
+            "max_detections": predictor.max_detections if predictor.limits_merged else None,
             "size": predictor.size,
             "square": predictor.square,
             "nms_iou": predictor.nms_iou,
             "agnostic_nms": predictor.agnostic_nms,
+            "tile": predictor.tile,
         }
         identity = predictor.backend.info.identity
         return _Pickled(self.model, identity, self._backend_options, options, snapshot.vocabulary, snapshot.learned)
@@ -164,14 +167,26 @@ class Detector:
         return as_detections(found, snapshot.vocabulary.names)
 
     def stream(
-        self, images: PathLike | int | EncodedImage | Iterable[ImageInput], score_thr: ScoreThr | None = None
+        self,
+        images: PathLike | int | EncodedImage | Iterable[ImageInput],
+        score_thr: ScoreThr | None = None,
+        *,
+        every: int = 1,
+        track: bool = False,
     ) -> Iterator["Detections"]:
         """Detect in any number of images, which are decoded and scaled while the network runs.
 
-        images: an iterable of images, or a SOURCE of `openvocab predict`: an image, a video, a folder, a pattern or a
-            camera's number. A file that can't be read raises a UserError, after the detections of all before it.
+        images: an iterable of images, or a SOURCE of `openvocab predict`: an image, a video, a folder, a pattern, an
+            address or a camera's number. One that can't be read raises a UserError, after the detections before it.
         score_thr: as for a call.
+        every: takes only every Nth frame of a video. `data["frame"]` has the frame's number.
+        track: gives each detection in a video a `tracker_id`.
         """
+        if isinstance(images, str | os.PathLike | int):
+            sources = find_sources([str(images) if isinstance(images, int) else os.fspath(images)])
+            return stream_sources(self.predictor, sources, score_thr, every, track)
+        if track or every != 1:
+            raise UserError("`track` and `every` need the frames' times. Give a video's path, an address or a camera.")
         snapshot = self.predictor.snapshot
         faults: list[UserError] = []
         frames = _until_fault(_frames(images), faults)
@@ -204,11 +219,8 @@ class Detector:
         write_saved_prompts(Path(path), snapshot.vocabulary, learned, self.predictor.backend.info)
 
 
-def _frames(images: PathLike | int | EncodedImage | Iterable[ImageInput]) -> Iterator[ImageInput]:
+def _frames(images: EncodedImage | Iterable[ImageInput]) -> Iterator[ImageInput]:
     """Give the images that the argument of `Detector.stream` stands for. A wrong argument is refused at once."""
-    if isinstance(images, str | os.PathLike | int):
-        sources = find_sources([str(images) if isinstance(images, int) else os.fspath(images)])
-        return (frame for source in sources for frame in source.frames())
     is_grey = isinstance(images, np.ndarray) and images.ndim == 2
     is_colour = isinstance(images, np.ndarray) and images.ndim == 3 and images.shape[2] in (1, 3, 4)
     if isinstance(images, Image.Image | EncodedImage) or is_grey or is_colour:

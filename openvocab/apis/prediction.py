@@ -61,7 +61,8 @@ def predict_sources(
     check_outputs((out, PREDICTIONS), folder=save_dir, inputs=inputs)
     if save_dir and save_crops:
         check_outputs((out, PREDICTIONS), folder=save_dir / _CROPS_FOLDER)
-    detector = Detector(model, **options, convert=len(found) > 1 or found[0].is_video)
+    has_many_inputs = len(found) > 1 or found[0].is_video or options.get("tile") is not None
+    detector = Detector(model, **options, convert=has_many_inputs)
     logger.info("Looking for %s", detector.predictor.vocabulary.summary())
     return predict(detector.predictor, found, out, save_dir, maps, save_crops, track, every)
 
