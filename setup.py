@@ -4,7 +4,7 @@ from setuptools import find_packages, setup
 
 OPENVINO = ["openvino>=2026.0", "nncf>=3.0"]
 DEMO = ["gradio>=6"]  # `launch` takes the theme
-TRACK = ["trackers>=2.6,<3"]  # media/tracking.py sets the ids of its new tracks
+TRACK = ["trackers>=2.6,<3"]  # media/tracking.py reads its list of tracks
 CHECKS = [
     "pytest",
     "pytest-xdist",

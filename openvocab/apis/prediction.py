@@ -127,8 +127,8 @@ def predict(
             for fault in unread[1:]:
                 logger.warning("%s", fault)
             raise unread[0]
-    for source, counts in tracks.counts:
-        logger.info("Tracked in %s: %s", source.name, _describe_counts(counts, names))
+    for source, tracker in tracks.videos:
+        logger.info("Tracked in %s: %s", source.name, _describe_counts(tracker.counts, names))
     faults = [*unread, *(annotated.faults if annotated else ()), *(crops.faults if crops else ())]
     for each in faults:
         logger.warning("Skipped: %s", each)

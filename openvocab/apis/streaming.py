@@ -1,6 +1,6 @@
 """From sources to each frame's detections and tracks, for `predict` and `Detector.stream`."""
 
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Iterator, Sequence
 from itertools import chain, groupby
 from typing import TYPE_CHECKING, NamedTuple
@@ -109,20 +109,20 @@ def detect_frames(
 class SourceTracks:
     """Tracks objects in results that come source after source. Ids start again with each source.
 
-    counts: each video so far, with its `Tracker.counts`.
+    videos: each video so far, with its tracker.
     """
 
     def __init__(self) -> None:
         self._source: Source | None = None
         self._tracker = tracking.Tracker()
-        self.counts: list[tuple[Source, Counter[int]]] = []
+        self.videos: list[tuple[Source, tracking.Tracker]] = []
 
     def add_tracks(self, result: FrameResult) -> FrameResult:
         """Give the next result with its tracks."""
         if result.source is not self._source:
             self._source, self._tracker = result.source, tracking.Tracker()
             if result.source.is_video:
-                self.counts.append((result.source, self._tracker.counts))
+                self.videos.append((result.source, self._tracker))
         return result._replace(found=self._tracker.update(result.found, result.frame))
 
 

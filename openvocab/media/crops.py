@@ -7,7 +7,7 @@ import numpy as np
 
 from openvocab.files import numbered
 from openvocab.media.annotated import saved_image_suffix
-from openvocab.media.detections import ImageDetections
+from openvocab.media.detections import NO_TRACK, ImageDetections
 from openvocab.media.frames import Frame
 from openvocab.media.images import UnwritableImage, comparable_name, write_image
 from openvocab.media.sources import Source
@@ -29,7 +29,7 @@ class CropWriter:
         """Write STEM_INDEX for an image's detections, and STEM_FRAME_INDEX for a video's, with _idTRACK if known."""
         stem = f"{source.file_name.stem}_{frame.number:06}" if source.is_video else source.file_name.stem
         for index, (box, label) in enumerate(zip(found.boxes, found.labels.tolist(), strict=True)):
-            track = "" if found.tracks is None else f"_id{found.tracks[index]}"
+            track = "" if found.tracks is None or found.tracks[index] == NO_TRACK else f"_id{found.tracks[index]}"
             path = self._folder / self._class_folders[label] / f"{stem}_{index}{track}{saved_image_suffix(source)}"
             try:
                 write_image(free_path(path), _crop(frame.image, box))

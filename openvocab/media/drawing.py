@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, cast
 import cv2
 import numpy as np
 
-from openvocab.media.detections import ImageDetections
+from openvocab.media.detections import NO_TRACK, ImageDetections
 
 if TYPE_CHECKING:
     from supervision import Detections
@@ -34,7 +34,8 @@ def draw(image: np.ndarray, found: ImageDetections, names: Sequence[str], score_
         for label, score in zip(found.labels[rows], found.scores[rows], strict=True)
     ]
     if found.tracks is not None:
-        texts = [f"#{track} {text}" for track, text in zip(found.tracks[rows], texts, strict=True)]
+        ids = ["" if track == NO_TRACK else f"#{track} " for track in found.tracks[rows]]
+        texts = [track + text for track, text in zip(ids, texts, strict=True)]
     canvas = image.copy()
     if found.masks is not None:
         canvas = supervision.MaskAnnotator().annotate(canvas, detections)

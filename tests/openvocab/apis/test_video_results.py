@@ -54,7 +54,7 @@ def test_tracks_are_counted_for_each_video_and_streamed_alike(model, cli):
     assert status == 0
     assert records[:6] == records[6:]
     frames = Counter((found["prompt"], found["track"]) for each in records[:6] for found in each["detections"])
-    counts = Counter(prompt for (prompt, _), count in frames.items() if count > 1)
+    counts = Counter(prompt for (prompt, track), count in frames.items() if count > 1 and track != -1)
     first, second = (line.removeprefix("Tracked in clip.mp4: ") for line in errors.splitlines() if "Tracked" in line)
     assert set(first.split(", ")) == set(second.split(", ")) == {f"{count} {name}" for name, count in counts.items()}
 

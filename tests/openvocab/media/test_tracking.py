@@ -48,3 +48,22 @@ def test_a_lost_object_keeps_its_id_for_a_second_or_two_frames(step, missed, sam
 def test_the_drawn_label_has_the_id():
     found = detections([20, 40], [0])
     assert np.array_equal(draw(IMAGE, found._replace(tracks=np.array([7])), ["cat"]), draw(IMAGE, found, ["#7 cat"]))
+
+
+@pytest.mark.parametrize("scale", [1, 0.01])
+def test_a_weak_box_starts_a_track_unless_it_lies_on_a_better_one(scale):
+    found = detections([(0, 0), (9, 0), (99, 0)], [0, 0, 0])._replace(scores=scale * np.array([0.9, 0.3, 0.3]))
+    assert Tracker().update(found, Frame(IMAGE)).tracks.tolist() == [1, -1, 2]
+
+
+def test_the_counts_are_those_of_the_ids_in_a_crowd_of_random_boxes():
+    random, tracker, frames = np.random.default_rng(0), Tracker(), Counter()
+    for time in np.cumsum(random.choice([0.001, 0.04, 3], 40)):
+        count = random.integers(20)
+        corners, sides = random.integers(0, 30, (2, count, 2)).astype(np.float32)  # some have no area
+        boxes, labels = np.hstack([corners, corners + sides]), random.integers(0, 3, count)
+        tracks = tracker.update(ImageDetections(boxes, 1 - random.random(count), labels), Frame(IMAGE, time)).tracks
+        assert len(set(tracks[tracks > 0])) == (tracks > 0).sum()
+        frames.update(zip(labels[tracks > 0].tolist(), tracks[tracks > 0].tolist(), strict=True))
+    assert len({track for _, track in frames}) == len(frames)
+    assert tracker.counts == Counter(label for (label, _), seen in frames.items() if seen > 1)
