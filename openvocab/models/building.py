@@ -47,12 +47,12 @@ def part_class(config: Mapping[str, Any], registry: Registry) -> type:
     return kind
 
 
-def storable(config: Any) -> Any:
-    """Convert a model's config to plain JSON values."""
+def storable(config: Any, dropped: Sequence[str] = _UNSTORED_KEYS) -> Any:
+    """Convert a model's config to plain JSON values, without the keys in `dropped`."""
     if isinstance(config, Mapping):
-        return {key: storable(value) for key, value in config.items() if key not in _UNSTORED_KEYS}
+        return {key: storable(value, dropped) for key, value in config.items() if key not in dropped}
     if isinstance(config, list | tuple):
-        return [storable(value) for value in config]
+        return [storable(value, dropped) for value in config]
     return config.__name__ if isinstance(config, type) else config
 
 

@@ -147,7 +147,8 @@ def _build_config(request: Request, splits: dict[str, dict[str, Any]], scratch: 
     training = open_dataset(**splits["train"])
     if is_model_labelled(training.table):  # no other data would teach the boxes
         splits = splits | {"train": splits["train"] | {"trust_model_labels": True}}
-    start = storable(scratch.model.to_dict() if scratch else load_model(request.model).config)
+    model = scratch.model.to_dict() if scratch else load_model(request.model).config
+    start = storable(model, dropped=["_scope_"])  # `init_cfg` names the weights that a backbone starts from
     if request.size:
         start["input_size"] = request.size
     settings = model_settings(start, training, request.mode)

@@ -47,6 +47,7 @@ def model_settings(model: dict[str, Any], dataset: RegionTextDataset, mode: str)
         if not (added := detector.prefixes(detector.extension_heads()[-1:])):
             raise UserError(f"{model['type']} has no heads for --mode extend. Use --mode prompts or full.")
         return {"model": model, "trainable": ["learned.", *added], "load_fresh": added}
+    model.pop("antialias", None)  # training shrinks images with it, so prediction must from now on
     # A mask head that is left out of training would no longer fit the features.
     with_masks = build_detector(model | {"masks": True})
     mask_layers = with_masks.prefixes(with_masks.mask_layers())
