@@ -1,4 +1,4 @@
-"""From a decoded image to final boxes, beside Ultralytics: defaults, fp32, exports and INT8."""
+"""From a decoded image to final boxes, beside Ultralytics on the same weights: defaults, fp32, exports and INT8."""
 
 import argparse
 import tempfile
@@ -57,8 +57,8 @@ def our_exports(model, prompts, folder, image):
 
 def compare(size, count, folder, exports, rounds):
     """Gives our default detector."""
-    image, prompts, model = rivals.scene(), rivals.PROMPTS[:count], folder / "model.safetensors"
-    peer = rivals.peer(size, rivals.save_ours(model, size, prompts, image), image)
+    image, prompts, model = rivals.scene(), rivals.PROMPTS[:count], folder / "model-worldv2.pt"
+    peer = rivals.save_peer(model, size, prompts, image)
     ours = {
         "default": Detector(model, device="cpu"),
         "fp32": Detector(model, device="cpu", precision="fp32"),
@@ -71,6 +71,7 @@ def compare(size, count, folder, exports, rounds):
     times = median_times(calls | {name: partial(detector, image) for name, detector in ours.items()}, rounds)
 
     label = f"v2-{size.upper()}, {count} prompts"
+    # Ultralytics gives a box only its best class, and we give it each that passes.
     print(f"{label}: {len(ours['fp32'](image))} detections against {len(calls['peer']()[0])}")
     report("  defaults", times["default"], times["peer"], DEFAULT_TARGETS.get(count))
     report("  fp32", times["fp32"], times["peer"], FP32_TARGETS.get(count))

@@ -1,4 +1,4 @@
-"""Our YOLO-World and Ultralytics', with random weights that pass like numbers of candidates."""
+"""Our YOLO-World and Ultralytics', with random weights that pass a realistic number of candidates."""
 
 import os
 import tempfile
@@ -14,6 +14,7 @@ from openvocab.inference.letterbox import Letterbox
 from openvocab.loading.regions import usable_regions
 from openvocab.models.building import build_detector
 from openvocab.models.model_file import SavedModel
+from openvocab.text.encoders import ClipTextEncoder
 from openvocab.text.vocabulary import prompts_of_synonyms
 from tests.builders import random_image
 
@@ -75,17 +76,29 @@ def save_ours(path, size, prompts, image, score_thr=0.25, passing=100, version="
 
 
 @torch.no_grad()
-def peer(size, embeddings, image, score_thr=0.25, passing=100):
+def peer(size, embeddings, image, score_thr=0.25, passing=100, version="v2"):
     torch.manual_seed(0)
-    detector = import_ultralytics().YOLOWorld(f"yolov8{size}-worldv2.yaml")
+    detector = import_ultralytics().YOLOWorld(f"yolov8{size}-world{'v2' if version == 'v2' else ''}.yaml")
     model, head = detector.model, detector.model.model[-1]
     model.txt_feats, head.nc = embeddings[None], len(embeddings)
     model.names = {index: str(index) for index in range(len(embeddings))}
+    for name, parameter in model.named_parameters():
+        if name.endswith("bn.weight"):
+            parameter.fill_(0.4)  # at 1, rounding errors grow with every layer
     _settle_batch_norms(model, lambda: model(_as_input(image)))
     shift = _shift_for(model(_as_input(image))[0][:, 4:].logit(), score_thr, passing)
     for contrast in head.cv4:
         contrast.bias += shift
     return detector
+
+
+def save_peer(path, size, prompts, image, version="v2"):
+    """Has Ultralytics write a file that is a MODEL for us too, and gives its own detector on that file."""
+    detector = peer(size, torch.from_numpy(ClipTextEncoder().embed(prompts)), image, version=version)
+    detector.model.names = dict(enumerate(prompts))
+    path.parent.mkdir(parents=True, exist_ok=True)
+    detector.save(path)
+    return import_ultralytics().YOLOWorld(path)
 
 
 def write_yolo_split(dataset, folder):

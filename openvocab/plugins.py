@@ -14,6 +14,7 @@ from openvocab.files import PathLike
 if TYPE_CHECKING:
     from openvocab.data.split import Split
     from openvocab.models.model_file import SavedModel
+    from openvocab.models.pickled_modules import ModuleCheckpoint
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,7 @@ class Plugin:
     formats: annotation readers. Each gives the splits at a path, or [] if the format is not its own.
     locate: gives the model that a folder or a hub id stands for, or None if it is not this package's. It must not use
         the network.
+    convert_module: as `convert`, for a checkpoint that pickles a whole module.
     """
 
     parts: tuple[str, ...] = ()
@@ -53,6 +55,7 @@ class Plugin:
     convert: Callable[[dict[str, Any]], "SavedModel | None"] = lambda state: None
     formats: tuple[Callable[[Path], list["Split"]], ...] = ()
     locate: Callable[[str], NamedModel | None] = lambda model: None
+    convert_module: Callable[["ModuleCheckpoint"], "SavedModel | None"] = lambda checkpoint: None
 
 
 @cache

@@ -31,6 +31,8 @@ class YOLOWorld(OpenVocabularyDetector):
     neck: it has the backbone's `widen_factor` and `deepen_factor` unless it states its own. See `TextGuidedNeck`.
     bbox_head: its width follows the neck's.
     loss: the arguments of `RegionTextLoss`.
+    blank_prompt: whether prediction gives the neck the blank prompt, with which training pads a short vocabulary.
+    stored_prompts: those whose embeddings are among the weights; see `TextEncoder.store`.
     The other arguments are `OpenVocabularyDetector`'s.
     """
 
@@ -44,9 +46,13 @@ class YOLOWorld(OpenVocabularyDetector):
         bbox_head: dict[str, Any],
         loss: dict[str, Any] | None = None,
         extensions: Sequence[int] = (),
+        blank_prompt: bool = True,
+        stored_prompts: Sequence[str] = (),
         **kwargs: Any,
     ) -> None:
         super().__init__(extensions=extensions, **kwargs)
+        self.blank_prompt = blank_prompt
+        self.text_encoder.store(stored_prompts)
         strides = bbox_head.get("featmap_strides", STRIDES)
         self.backbone, self.backbone_adapter = build_backbone(backbone, strides, UNIT_RGB)
         text = {"text_width": self.text_encoder.dim}
@@ -100,12 +106,18 @@ class YOLOWorld(OpenVocabularyDetector):
             return self.criterion(predictions, batch)
 
     def folded(self) -> FoldedYOLOWorld:
-        blank = torch.from_numpy(self.text_encoder.embed([""]))
-        return FoldedYOLOWorld(self, blank)
+        if not self.blank_prompt:
+            return FoldedYOLOWorld(self, torch.zeros(0, self.text_encoder.dim))
+        return FoldedYOLOWorld(self, torch.from_numpy(self.text_encoder.embed([""])))
 
     def adapt_state(self, state: dict[str, Tensor]) -> dict[str, Tensor]:
-        """Fit a text-guided neck's weights to a plain one, by dropping the text branch's columns of `final_conv`."""
+        """Fit a text-guided neck's weights to a plain one, by dropping the text branch's columns of `final_conv`.
+
+        A config without `stored_prompts` takes all embeddings from its text encoder, and needs none that are stored.
+        """
         state, own = dict(super().adapt_state(state)), self.state_dict()
+        if not self.text_encoder.stored_prompts:
+            state.pop("text_encoder.stored", None)
         for key in own:
             gate = key.replace("final_conv.conv.weight", "attn_block.bias")
             if gate in state and gate not in own and key in state:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from openvocab import compat  # noqa: F401
 from openvocab.models.learned import PromptParts
 from yolo_world.contrast import TextContrast, by_cell
+from yolo_world.neck import BATCH_NORM
 
 # isort: split
 from mmyolo.models.dense_heads import YOLOv8HeadModule
@@ -65,6 +66,7 @@ class YOLOWorldHead(YOLOv8HeadModule):
     normalisation: see `TextContrast`.
     masks: adds the mask branch and the prototypes.
     extensions: the width of each small class branch that fine-tuning added for learned prompts.
+    min_class_width: the class branch's hidden width is this, or the finest level's channels if they are more.
     The other arguments are YOLOv8HeadModule's.
     """
 
@@ -74,13 +76,15 @@ class YOLOWorldHead(YOLOv8HeadModule):
         normalisation: str | None = "batch",
         masks: bool = False,
         extensions: Sequence[int] = (),
+        min_class_width: int = 80,
         **kwargs: Any,
     ) -> None:
-        super().__init__(num_classes=80, **kwargs)  # only a floor on the class branch's hidden width
+        super().__init__(num_classes=min_class_width, **kwargs)
         for branch in self.cls_preds:
             branch[-1] = nn.Conv2d(branch[-1].in_channels, text_width, 1)
+        norm_cfg = self.norm_cfg or BATCH_NORM  # the embedding has its own even if the convolutions have none
         self.cls_contrasts = nn.ModuleList(
-            TextContrast(text_width, normalisation, stride, self.norm_cfg) for stride in self.featmap_strides
+            TextContrast(text_width, normalisation, stride, norm_cfg) for stride in self.featmap_strides
         )
         self.extensions = nn.ModuleList(
             nn.ModuleList(self._two_convolutions(channels, width) for channels in self.in_channels)

@@ -20,6 +20,7 @@ from openvocab.errors import UserError
 from openvocab.models.prompt_scan import State, is_large, scan_prompts
 
 HEAD_WIDTH = 32
+BATCH_NORM = {"type": "BN", "momentum": 0.03, "eps": 0.001}
 _PRODUCTS_PER_TILE = {"cpu": 1 << 19}  # what stays in a core's cache
 _PRODUCTS_ELSEWHERE = 1 << 27
 
@@ -46,7 +47,7 @@ class Projections(nn.ModuleList):
             raise UserError(
                 f"The neck has {len(widths)} `in_channels`, and the head {len(channels)} `featmap_strides`."
             )
-        layers = {"norm_cfg": {"type": "BN", "momentum": 0.03, "eps": 0.001}, "act_cfg": {"type": "SiLU"}}
+        layers = {"norm_cfg": BATCH_NORM, "act_cfg": {"type": "SiLU"}}
         super().__init__(
             nn.Identity() if given == wanted else ConvModule(given, wanted, 1, **layers)
             for given, wanted in zip(channels, widths, strict=True)

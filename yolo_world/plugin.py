@@ -1,4 +1,4 @@
-"""What this package adds to openvocab: its parts, and the authors' weights by name."""
+"""What this package adds to openvocab: its parts, the authors' weights by name, and Ultralytics' files."""
 
 from functools import partial
 from typing import TYPE_CHECKING
@@ -9,6 +9,7 @@ if TYPE_CHECKING:  # every command imports this module, and most need no PyTorch
     from torch import Tensor
 
     from openvocab.models.model_file import SavedModel
+    from openvocab.models.pickled_modules import ModuleCheckpoint
 
 _V1 = "yolo_world_{}_clip_base_dual_vlpan_2e-3adamw_32xb16_100e_o365_goldg{}_train_pretrained-{}.pth".format
 _V2 = "yolo_world_v2_{}_obj365v1_goldg{}_pretrain{}-{}.pth".format
@@ -60,6 +61,12 @@ def _convert(state: dict[str, "Tensor"]) -> "SavedModel | None":
     return convert(state)
 
 
+def _convert_module(checkpoint: "ModuleCheckpoint") -> "SavedModel | None":
+    from yolo_world.ultralytics_files import convert
+
+    return convert(checkpoint)
+
+
 def _description(name: str, scale: str) -> str:
     if name.startswith("seg"):
         return "masks as well as boxes"
@@ -85,4 +92,5 @@ PLUGIN = Plugin(
     parts=("yolo_world.detector", "yolo_world.neck", "yolo_world.loss"),
     named_models={f"yolo-world-{name}": _named(name, file) for name, file in FILES.items()},
     convert=_convert,
+    convert_module=_convert_module,
 )

@@ -65,12 +65,14 @@ def convert(state: dict[str, Tensor]) -> SavedModel | None:
         if not key.startswith(_TOWER)
     }
     try:
-        return SavedModel(_architecture(renamed), renamed | _text_tower(state))
+        return SavedModel(architecture(renamed), renamed | _text_tower(state))
     except (KeyError, IndexError) as error:
         raise UserError(f"This YOLO-World checkpoint has an architecture that is not known here: {error}.") from error
 
 
-def _architecture(state: dict[str, Tensor]) -> dict[str, Any]:
+def architecture(state: dict[str, Tensor]) -> dict[str, Any]:
+    """Tell a model's config from its weights, which have our names."""
+
     def has(text: str) -> bool:
         return any(text in key for key in state)
 

@@ -8,6 +8,7 @@ import torch
 from openvocab.errors import UserError
 from openvocab.files import PathLike
 from openvocab.models.model_file import SavedModel
+from openvocab.models.pickled_modules import holds_module, inspecting, read_module_checkpoint
 from openvocab.models.pickles import is_safetensors, read_pickle
 from openvocab.plugins import named_model, plugins
 
@@ -29,13 +30,26 @@ def load_model(model: PathLike) -> SavedModel:
 
 def load_checkpoint(path: Path) -> SavedModel:
     """Read a training checkpoint of ours, or one that an installed plugin can convert."""
+    model = _convert_module(path) if holds_module(path) else _load_state_dict(path)
+    if model is None:
+        raise UserError(
+            f"{path} is not a checkpoint of any installed detector. `openvocab models` lists those that are."
+        )
+    return replace(model, source=str(path))
+
+
+def _convert_module(path: Path) -> SavedModel | None:
+    checkpoint = read_module_checkpoint(path)
+    with inspecting(path):
+        return next(filter(None, (plugin.convert_module(checkpoint) for plugin in plugins())), None)
+
+
+def _load_state_dict(path: Path) -> SavedModel | None:
     checkpoint = read_pickle(path)
     state = checkpoint.get("state_dict", checkpoint) if isinstance(checkpoint, dict) else None
-    if isinstance(state, dict) and all(isinstance(key, str) and torch.is_tensor(each) for key, each in state.items()):
-        if "openvocab" in checkpoint:
-            return SavedModel.described(checkpoint["openvocab"], state, path)
-        state = {key.removeprefix("module."): value for key, value in state.items()}
-        for plugin in plugins():
-            if converted := plugin.convert(state):
-                return replace(converted, source=str(path))
-    raise UserError(f"{path} is not a checkpoint of any installed detector. `openvocab models` lists those that are.")
+    if not isinstance(state, dict) or not all(isinstance(key, str) and torch.is_tensor(state[key]) for key in state):
+        return None
+    if "openvocab" in checkpoint:
+        return SavedModel.described(checkpoint["openvocab"], state, path)
+    state = {key.removeprefix("module."): value for key, value in state.items()}
+    return next(filter(None, (plugin.convert(state) for plugin in plugins())), None)

@@ -3,6 +3,8 @@
 import pickle
 import re
 import zipfile
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -54,11 +56,23 @@ def read_weights(path: Path) -> dict[str, torch.Tensor]:
     return {str(key).removeprefix("module."): value for key, value in content.items() if torch.is_tensor(value)}
 
 
-def read_pickle(path: Path) -> Any:
-    """Read a file of tensors and plain containers to the CPU. One that would run code is refused."""
+def read_pickle(path: Path, stand_ins: Mapping[str, Callable[..., object]] | None = None) -> Any:
+    """Read a file of tensors and plain containers to the CPU. One that would run code is refused.
+
+    stand_ins: by dotted name, what is called in place of other classes and functions that the file names.
+    """
+    allowed = {**dict.fromkeys(_IGNORED_NAMES, _Ignored), **(stand_ins or {})}
+    with reading(path), torch.serialization.safe_globals([(value, name) for name, value in allowed.items()]):
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Turn whatever goes wrong in reading a pickle into a message."""
     try:
-        with torch.serialization.safe_globals([(_Ignored, name) for name in _IGNORED_NAMES]):
-            return torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+        yield
+    except UserError:
+        raise
     except OSError as error:
         raise UserError(f"{path} could not be read: {error.strerror}.") from error
     except Exception as error:  # a damaged pickle raises nearly anything

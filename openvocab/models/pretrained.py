@@ -15,7 +15,9 @@ from openvocab import compat  # noqa: F401
 from openvocab.downloads import fetching
 from openvocab.errors import UserError, check_keys, some_of, suggestion
 from openvocab.models.building import describe_mismatches
+from openvocab.models.pickled_modules import holds_module, inspecting, read_module_checkpoint
 from openvocab.models.pickles import read_weights
+from openvocab.models.ultralytics_layers import backbone_weights
 
 # isort: split
 from mmdet.models.backbones import pvt, swin
@@ -33,7 +35,8 @@ _NOT_LEARNED = ("num_batches_tracked", "attn_mask", "relative_position_index")
 class Pretrained:
     """The weights that `init_cfg=dict(type="Pretrained", ...)` names.
 
-    checkpoint: a file, a URL, or a name in one of MMEngine's model zoos, such as "torchvision://resnet50".
+    checkpoint: a file, a URL, or a name in one of MMEngine's model zoos, such as "torchvision://resnet50". Of a
+        YOLOv8 that Ultralytics saved, only the backbone is read, so it needs no prefix.
     prefix: what the backbone's keys start with in it, such as "backbone.".
     """
 
@@ -52,7 +55,7 @@ class Pretrained:
         """Fill every weight of `backbone`. The checkpoint may also have layers that it lacks, such as a classifier."""
         wanted = {key: value for key, value in backbone.state_dict().items() if not key.endswith(_NOT_LEARNED)}
         own_names = {_canonical(key): key for key in wanted}
-        given = _convert_original_layout(backbone, self._read())
+        given = _convert_original_layout(backbone, self._read(backbone))
         state = {own_names.get(_canonical(key), key): value for key, value in given.items()}
         if isinstance(backbone, swin.SwinTransformer):  # an ImageNet classifier has no norms on the stages' outputs
             state = {key: value for key, value in wanted.items() if re.match(r"norm\d\.", key)} | state
@@ -71,8 +74,13 @@ class Pretrained:
             )
         backbone.load_state_dict(backbone.state_dict() | {key: state[key] for key in wanted})
 
-    def _read(self) -> dict[str, Tensor]:
-        state = read_weights(_local_file(self.checkpoint))
+    def _read(self, backbone: nn.Module) -> dict[str, Tensor]:
+        path = _local_file(self.checkpoint)
+        if holds_module(path):
+            with inspecting(path):
+                state = backbone_weights(read_module_checkpoint(path), backbone)
+        else:
+            state = read_weights(path)
         if not self.prefix:
             return state
         prefix = self.prefix.removesuffix(".") + "."
