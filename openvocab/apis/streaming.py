@@ -1,5 +1,6 @@
 """From sources to each frame's detections and tracks, for `predict` and `Detector.stream`."""
 
+import logging
 from collections import deque
 from collections.abc import Iterator, Sequence
 from itertools import chain, groupby
@@ -20,6 +21,8 @@ from openvocab.threads import iterate_ahead
 
 if TYPE_CHECKING:
     from supervision import Detections
+
+logger = logging.getLogger(__name__)
 
 
 class PreparedFrame(NamedTuple):
@@ -83,6 +86,8 @@ def read_runs(
         for source in group:
             frames = read([source])
             if first := next(frames, None):  # only then is it known whether it is live
+                if source.live and source is not sources[-1]:
+                    logger.warning("The sources after %s wait for its end. Run a command for each.", source.name)
                 frames = chain([first], frames)
                 yield from (iter([frame]) for frame in frames) if source.live else [iterate_ahead(frames)]
 

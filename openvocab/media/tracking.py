@@ -13,10 +13,11 @@ from openvocab.media.frames import Frame
 
 # A lost object keeps its id for the longer of these.
 _SECONDS_TO_RETURN, _FRAMES_TO_RETURN = 1.0, 3.5
-_RIVAL_IOU = 0.3
-_SCORE_TO_START = 0.7  # of `relative_scores`
-# Boxes are matched with a margin, as a share of their sides, that grows with the time in which an object may move.
-_MARGIN_A_SECOND, _MAX_MARGIN = 1.5, 0.5
+_RIVAL_IOU = 0.4
+_SCORE_TO_START = 1.0  # of `relative_scores`: only the best of overlapping boxes starts a track
+# Between frames that are far apart, an object's boxes may not overlap. They then get a margin, as a share of their
+# sides, which grows from none at the first of these gaps in seconds to its most at the second.
+_GAPS_FOR_MARGIN, _MAX_MARGIN = (0.1, 0.35), 0.5
 
 
 def check_installed() -> None:
@@ -72,7 +73,7 @@ class _ClassTracker:
         from supervision import Detections
 
         self._tracker.maximum_time_without_update = max(_SECONDS_TO_RETURN, _FRAMES_TO_RETURN * gap)
-        self._tracker.iou.buffer_ratio = min(_MARGIN_A_SECOND * gap, _MAX_MARGIN)
+        self._tracker.iou.buffer_ratio = np.interp(gap, _GAPS_FOR_MARGIN, (0, _MAX_MARGIN))
         scores = relative_scores(boxes, scores)
         boxes = np.hstack([boxes[:, :2], np.maximum(boxes[:, 2:], boxes[:, :2] + 1)])  # its noise scales with the size
         # It reorders the boxes, so their rows travel as `class_id`.
@@ -105,7 +106,7 @@ class Tracker:
     def update(self, found: ImageDetections, frame: Frame) -> ImageDetections:
         """Give the next frame's detections with their `tracks`, and otherwise unchanged.
 
-        A weak box on a better one of its class has NO_TRACK, unless it continues a track.
+        A box on a better one of its class has NO_TRACK, unless it continues a track.
         """
         gap, self._time = frame.time - self._time, frame.time
         tracks = np.full(len(found.labels), NO_TRACK)

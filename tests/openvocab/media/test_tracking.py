@@ -52,7 +52,7 @@ def test_the_drawn_label_has_the_id():
 
 @pytest.mark.parametrize("scale", [1, 0.01])
 def test_a_weak_box_starts_a_track_unless_it_lies_on_a_better_one(scale):
-    found = detections([(0, 0), (9, 0), (99, 0)], [0, 0, 0])._replace(scores=scale * np.array([0.9, 0.3, 0.3]))
+    found = detections([(0, 0), (8, 0), (99, 0)], [0, 0, 0])._replace(scores=scale * np.array([0.9, 0.3, 0.3]))
     assert Tracker().update(found, Frame(IMAGE)).tracks.tolist() == [1, -1, 2]
 
 
