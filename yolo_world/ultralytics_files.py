@@ -23,6 +23,9 @@ from openvocab.models.ultralytics_layers import (
 from openvocab.text.vocabulary import clean
 from yolo_world.published import architecture
 
+# isort: split
+from mmdet.datasets import CocoDataset
+
 _UNIT_LENGTH = 1e-5  # the most that rounding moves an embedding's length from 1
 _BLANK = ""
 
@@ -66,7 +69,8 @@ def convert(checkpoint: ModuleCheckpoint) -> SavedModel | None:
         key = f"bbox_head.cls_contrasts.{level}.bias"
         state[key] = state[key].squeeze()
 
-    config = architecture(state) | {"input_size": _input_size(checkpoint), "antialias": False}
+    config = architecture(state)
+    config.update(input_size=_input_size(checkpoint), antialias=False)
     config["backbone"]["type"] = backbone_class(checkpoint).__name__
     config["bbox_head"]["min_class_width"] = state["bbox_head.cls_preds.0.2.weight"].shape[1]
     if "backbone.stem.bn.weight" not in state:  # it was saved with its BatchNorms merged into the convolutions
@@ -98,7 +102,8 @@ def _input_size(checkpoint: ModuleCheckpoint) -> int:
 def _vocabulary(checkpoint: ModuleCheckpoint) -> tuple[list[str], Tensor]:
     """Give the P class names, of which some may be blank, and their (P, D) embeddings."""
     attributes = checkpoint.model.attributes
-    names, embeddings = attributes["names"], attributes["txt_feats"][0].detach().float()
+    names = attributes.get("names", CocoDataset.METAINFO["classes"])  # as Ultralytics does for a file without any
+    embeddings = attributes["txt_feats"][0].detach().float()
     if isinstance(names, dict):
         names = [names[label] for label in sorted(names, key=int)]
     names = [clean(str(name)) for name in names]

@@ -82,6 +82,7 @@ def export(
         warn_of_unknown_script(info.in_unknown_script)
         embeddings = torch.from_numpy(embed(backend, vocabulary.prompts, info.learned))
         classes = torch.from_numpy(vocabulary.labels)
+        info.stored_embeddings = {}  # the graph has those that it needs
     elif standalone and not backend.text_encoder.templates:
         raise UserError("This model has no text encoder, so its prompts can't change. Name them with --prompts.")
     suppress = partial(suppress_in_graph, classes=classes, iou=info.settings.nms_iou) if nms else None

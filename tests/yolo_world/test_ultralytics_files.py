@@ -134,10 +134,17 @@ def test_a_changed_model_is_refused(files):
         (modules["model.12.attn."].attributes["_parameters"], {"scale": torch.ones(1)}, "unexpected: .*scale"),
         (checkpoint.model.attributes, {"names": ["one"]}, "call `set_classes`"),
     ):
-        with pytest.MonkeyPatch.context() as patch, pytest.raises(UserError, match=message):  # noqa: PT012
+        with pytest.MonkeyPatch.context() as patch, pytest.raises(UserError, match=message):
             for key, value in change.items():
                 patch.setitem(target, key, value)
             convert(checkpoint).build()
+
+
+def test_a_file_without_names_has_cocos(files):
+    checkpoint = read_module_checkpoint(files / "last-worldv2.pt")
+    del checkpoint.model.attributes["names"]
+    checkpoint.model.attributes["txt_feats"] = torch.eye(80, 512)[None]
+    assert convert(checkpoint).classes[::79] == ["person", "toothbrush"]
 
 
 class Call:
