@@ -10,13 +10,17 @@ def add_commands(commands: Commands) -> None:
     """Add `predict`, `label` and `demo`."""
     parser = command(commands, predict)
     parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
-    parser.add_argument("sources", metavar="SOURCE", nargs="+", help="image, video, folder, pattern or camera number")
+    source = "image, video, folder, pattern, HTTP or RTSP address, or camera number"
+    parser.add_argument("sources", metavar="SOURCE", nargs="+", help=source)
     add_prompts(parser).add_argument("--caption", metavar="T", help="find this sentence's noun phrases")
-    parser.add_argument("--out", metavar="F.jsonl", type=Path, help="default: standard output")
+    parser.add_argument("--out", metavar="F", type=Path, help="JSON Lines, or CSV for F.csv (default: standard output)")
     parser.add_argument("--save-dir", metavar="D", type=Path, help="write annotated images and videos here")
     parser.add_argument(
         "--maps", action="store_true", help="save each image's dense class map there too, if it has one"
     )
+    parser.add_argument("--save-crops", action="store_true", help="save each detection there too, as an image")
+    parser.add_argument("--track", action="store_true", help="give a video's objects ids, and count them by class")
+    parser.add_argument("--every", metavar="N", type=int, default=1, help="take only every Nth frame of a video")
     add_score_thr(parser)
     parser.add_argument("--nms-iou", metavar="X", type=float, help="the overlap that NMS allows (default: the model's)")
     parser.add_argument("--agnostic-nms", action="store_true", help="let a box suppress those of other classes too")
