@@ -15,6 +15,8 @@ CHECKS = [
     "lvis==0.5.3",
     "tensorboard",
     "playwright",
+    "ncnn",
+    "pnnx",
 ]
 
 setup(

@@ -61,8 +61,13 @@ class FrozenTower:
 
 def zoomed(images: Tensor, zoom: float, step: int) -> Tensor:
     """Resize (B, 3, H, W) images by about `zoom`, to sides that are multiples of `step`."""
-    size = [(torch.as_tensor(side) * zoom / step).round().clamp(min=1).long() * step for side in images.shape[2:]]
-    return functional.interpolate(images, size, mode="bilinear")
+
+    def resized(side: int | Tensor) -> int | Tensor:
+        if isinstance(side, Tensor):  # in a trace, which then holds for any side
+            return (side * zoom / step).round().clamp(min=1).long() * step
+        return max(1, round(side * zoom / step)) * step
+
+    return functional.interpolate(images, list(map(resized, images.shape[2:])), mode="bilinear")
 
 
 def resized_positions(table: Tensor, height: int, width: int) -> Tensor:

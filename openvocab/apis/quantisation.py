@@ -75,6 +75,11 @@ class Quantiser:
         step = static.batch if static else 1
         batches = [rows[start : start + step] for start in range(0, len(rows), step)]
         symmetric = static is not None and path.suffix == ".onnx"
+        if symmetric:
+            logger.warning(
+                "This export has signed INT8 activations, for TensorRT. OpenVINO computes those wrongly, unless "
+                "openvocab runs it. For your own OpenVINO program, export to F.xml."
+            )
         return partial(quantise_graph, batches=batches, read_inputs=read_inputs, symmetric=symmetric)
 
     def compare(

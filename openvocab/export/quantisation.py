@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 
 from openvocab.extras import import_quietly
+from openvocab.inference.int8 import make_activations_signed, make_activations_unsigned
 
 
 def quantise_graph(
@@ -19,7 +20,7 @@ def quantise_graph(
 
     batches: of calibration images, from which the ranges of the activations are taken.
     read_inputs: from one of those to the graph's inputs by name. Further names are left out.
-    symmetric: whether activations are signed with a zero point of 0, as TensorRT needs. That wastes a bit after SiLU.
+    symmetric: whether activations are signed with a zero point of 0, as TensorRT needs.
     """
     nncf = import_quietly("nncf")
     nncf.set_log_level(logging.ERROR)
@@ -28,33 +29,20 @@ def quantise_graph(
     def own_inputs(batch: Sequence[int]) -> dict[str, np.ndarray]:
         return {name: value for name, value in read_inputs(batch).items() if name in names}
 
-    # 7-bit weights, whose products don't saturate on CPUs without VNNI.
-    advanced = nncf.AdvancedQuantizationParameters(overflow_fix=nncf.OverflowFix.ENABLE)
-    if symmetric:
-        parameters = import_quietly("nncf.quantization.advanced_parameters")
-        advanced.activations_quantization_params = parameters.QuantizationParameters(
-            mode=parameters.QuantizationMode.SYMMETRIC, signedness_to_force=True
-        )
     quantised = nncf.quantize(
         graph,
         nncf.Dataset(batches, own_inputs),
-        preset=nncf.QuantizationPreset.MIXED,
+        preset=nncf.QuantizationPreset.PERFORMANCE if symmetric else nncf.QuantizationPreset.MIXED,
         subset_size=len(batches),
         ignored_scope=nncf.IgnoredScope(names=_kept_in_float(graph), validate=False),
-        advanced_parameters=advanced,
+        # 7-bit weights, whose products don't saturate on CPUs without VNNI.
+        advanced_parameters=nncf.AdvancedQuantizationParameters(overflow_fix=nncf.OverflowFix.ENABLE),
     )
-    return quantised if symmetric else _with_unsigned_activations(quantised)
-
-
-def _with_unsigned_activations(graph: onnx.ModelProto) -> onnx.ModelProto:
-    """The same values. With signed ones and a zero point, OpenVINO's results are wrong enough to halve the AP."""
-    constants = {each.name: each for each in graph.graph.initializer}
-    for node in graph.graph.node:
-        if node.op_type == "QuantizeLinear" and (zero := constants[node.input[2]]).data_type == onnx.TensorProto.INT8:
-            shifted = onnx.numpy_helper.to_array(zero).astype(int) + 128
-            zero.CopyFrom(onnx.numpy_helper.from_array(shifted.astype(np.uint8), zero.name))
-    del graph.graph.value_info[:]
-    return graph
+    if symmetric:
+        make_activations_signed(quantised)
+    else:
+        make_activations_unsigned(quantised)
+    return quantised
 
 
 def _kept_in_float(graph: onnx.ModelProto) -> list[str]:

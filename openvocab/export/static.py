@@ -4,12 +4,15 @@ import tempfile
 from pathlib import Path
 from typing import Protocol, runtime_checkable
 
+import numpy as np
 import onnx
 import torch
+from onnx import helper
+from onnx.numpy_helper import from_array, to_array
 from torch import Tensor
 
 from openvocab.errors import UserError
-from openvocab.export.tensorrt import MAX_TOP_K
+from openvocab.export.tensorrt import MAX_TOP_K, infer_tensor_types
 from openvocab.export.tracing import baked_vocabulary, trace
 from openvocab.extras import import_quietly
 from openvocab.inference.candidates import DenseCandidates
@@ -66,7 +69,8 @@ def trace_static(
     else:
         pixels = torch.zeros(layout.batch, size, size, 3, dtype=torch.uint8)
     with unrolled_scans():
-        return _fold_constants(trace(detect, network, {"pixels": pixels}, outputs, {}))
+        graph = _fold_constants(trace(detect, network, {"pixels": pixels}, outputs, {}))
+    return _sums_as_means(graph) if layout.raw else graph
 
 
 def _fold_constants(graph: onnx.ModelProto) -> onnx.ModelProto:
@@ -82,5 +86,29 @@ def _fold_constants(graph: onnx.ModelProto) -> onnx.ModelProto:
     del folded.opset_import[:]  # it lists all that ONNX Runtime knows
     folded.opset_import.extend(graph.opset_import)
     for output, known in zip(folded.graph.output, session.get_outputs(), strict=True):
-        output.CopyFrom(onnx.helper.make_tensor_value_info(known.name, output.type.tensor_type.elem_type, known.shape))
+        output.CopyFrom(helper.make_tensor_value_info(known.name, output.type.tensor_type.elem_type, known.shape))
     return folded
+
+
+def _sums_as_means(model: onnx.ModelProto) -> onnx.ModelProto:
+    """Replace each ReduceSum with a mean times the count. pnnx drops a sum's axis, and ncnn then sums nothing."""
+    graph, nodes = model.graph, []
+    constants = {each.name: each for each in graph.initializer}
+    shapes = {name: tensor.shape.dim for name, tensor in infer_tensor_types(model).items()}
+    for node in graph.node:
+        nodes.append(node)
+        if node.op_type != "ReduceSum" or len(node.input) < 2:
+            continue
+        (terms, axes_name), (total,) = node.input, node.output
+        axes = to_array(constants[axes_name]).tolist()
+        count, mean = np.prod([shapes[terms][axis].dim_value for axis in axes], dtype=np.float32), f"{total}/mean"
+        graph.initializer.append(from_array(np.asarray(count), f"{total}/count"))
+        keepdims = helper.get_node_attr_value(node, "keepdims")
+        nodes[-1] = helper.make_node("ReduceMean", [terms], [mean], node.name, axes=axes, keepdims=keepdims)
+        nodes.append(helper.make_node("Mul", [mean, f"{total}/count"], [total], f"{node.name}/Mul"))
+    used = {name for node in nodes for name in node.input}
+    for name in constants.keys() - used:
+        graph.initializer.remove(constants[name])
+    del graph.node[:]
+    graph.node.extend(nodes)
+    return model

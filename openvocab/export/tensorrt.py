@@ -1,15 +1,17 @@
 """Rewriting a traced graph to keep TensorRT's rules, without changing what it computes."""
 
+import math
+
 import onnx
 from onnx import NodeProto, TensorProto, helper
 
 MAX_TOP_K = 3840
+_MOST_SHAPE_VALUES = 64  # a larger constant is a weight, on whose values no shape depends
 
 
 def conform_to_tensorrt(model: onnx.ModelProto) -> onnx.ModelProto:
     """Cast bytes before anything reads them, sort each TopK, and do each CumSum in floats. It changes the model."""
-    inferred = onnx.shape_inference.infer_shapes(_without_weights(model)).graph
-    integers = {each.name for each in inferred.value_info if each.type.tensor_type.elem_type == TensorProto.INT64}
+    integers = {name for name, tensor in infer_tensor_types(model).items() if tensor.elem_type == TensorProto.INT64}
     as_floats = {
         each.name: f"{each.name}/float"
         for each in model.graph.input
@@ -27,12 +29,18 @@ def conform_to_tensorrt(model: onnx.ModelProto) -> onnx.ModelProto:
     return model
 
 
-def _without_weights(model: onnx.ModelProto) -> onnx.ModelProto:
-    """Give a copy with inputs in place of the weights, which type inference would copy several times."""
+def infer_tensor_types(model: onnx.ModelProto) -> dict[str, onnx.TypeProto.Tensor]:
+    """Give the type and the shape of each inner tensor, without the copies of the weights that ONNX would make."""
     graph = model.graph
-    weights = [helper.make_tensor_value_info(each.name, each.data_type, each.dims) for each in graph.initializer]
-    light = helper.make_graph(graph.node, graph.name, [*graph.input, *weights], graph.output)
-    return helper.make_model(light, opset_imports=model.opset_import)
+    inputs, small = list(graph.input), []
+    for each in graph.initializer:
+        if math.prod(each.dims) <= _MOST_SHAPE_VALUES:
+            small.append(each)
+        else:
+            inputs.append(helper.make_tensor_value_info(each.name, each.data_type, each.dims))
+    light = helper.make_graph(graph.node, graph.name, inputs, graph.output, small)
+    inferred = onnx.shape_inference.infer_shapes(helper.make_model(light, opset_imports=model.opset_import))
+    return {each.name: each.type.tensor_type for each in inferred.graph.value_info}
 
 
 def _cast(source: str, target: str, to: int) -> NodeProto:

@@ -92,9 +92,7 @@ def trace_fold(network: FoldedDetector, width: int) -> onnx.ModelProto:
     def fold(embeddings: Tensor) -> list[Tensor]:
         return list(network.fold(embeddings).values())
 
-    return trace(
-        fold, network, {"embeddings": torch.ones(2, width)}, list(axes), axes | {"embeddings": {0: "prompts"}}
-    )
+    return trace(fold, network, {"embeddings": torch.ones(2, width)}, list(axes), axes | {"embeddings": {0: "prompts"}})
 
 
 def trace_text(encoder: TextEncoder) -> onnx.ModelProto:

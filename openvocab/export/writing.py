@@ -21,7 +21,7 @@ from openvocab.files import PathLike, atomic_path
 from openvocab.inference.graph_backend import FORMAT_VERSION, TEXT_ROLES, companion
 from openvocab.inference.info import StaticLayout
 from openvocab.inference.predictor import embed, unreadable_prompts
-from openvocab.inference.runtimes import METADATA_KEY
+from openvocab.inference.runtimes import FP32_KEY, METADATA_KEY
 from openvocab.inference.thresholds import stored_thresholds
 from openvocab.models.torch_backend import TorchBackend
 from openvocab.outputs import EXPORT, OPENVINO_WEIGHTS, check_outputs
@@ -96,6 +96,8 @@ def export(
         )
     if standalone:
         network = conform_to_tensorrt(network)
+    if backend.has_feature_split and not is_split:  # what scores the features is to stay in float32
+        network.metadata_props.add(key=FP32_KEY, value="true")
     if is_split:
         features = trace_features(backend.network, size, any_shape)
         graphs = {path: _finished(features, shared | {"info": info, "has_feature_split": True}, path)}
@@ -114,7 +116,7 @@ def export(
 
 
 def _finished(graph: onnx.ModelProto, metadata: dict[str, Any], path: Path) -> "onnx.ModelProto | openvino.Model":
-    onnx.helper.set_model_props(graph, {METADATA_KEY: msgspec.json.encode(metadata).decode()})
+    graph.metadata_props.add(key=METADATA_KEY, value=msgspec.json.encode(metadata).decode())
     if path.suffix == ".onnx":
         return graph
     return import_quietly("openvino").Core().read_model(io.BytesIO(graph.SerializeToString()))

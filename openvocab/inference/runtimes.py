@@ -1,5 +1,6 @@
 """ONNX Runtime and OpenVINO behind one call: named arrays in, and named arrays out."""
 
+import io
 import logging
 import re
 import sys
@@ -17,11 +18,12 @@ from openvocab.extras import import_quietly
 from openvocab.threads import core_count
 
 if TYPE_CHECKING:
-    from openvino import Core, InferRequest
+    from openvino import Core, InferRequest, Model
 
 logger = logging.getLogger(__name__)
 
 METADATA_KEY = "openvocab"
+FP32_KEY = "openvocab_fp32"  # marks a graph for which "auto" never means bf16
 _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 _SHAPES_KEPT = 8
 _LARGE_VOCABULARY_BYTES = 8 << 20  # about 2,000 prompts
@@ -86,6 +88,31 @@ def has_native_bf16() -> bool:
     return "BF16" in _openvino_core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
 
 
+def _read_for_openvino(path: Path) -> "Model":
+    """Read a graph, in a form without signed INT8 activations, which OpenVINO computes wrongly."""
+    model = _openvino_core().read_model(path)
+    if not _has_signed_activations(model):
+        return model
+    if path.suffix.lower() != ".onnx":
+        raise UserError(
+            f"{path} has signed INT8 activations, which OpenVINO computes wrongly. "
+            "Write the .xml with `openvocab export`, and do not convert it from ONNX."
+        )
+    import onnx
+
+    from openvocab.inference.int8 import make_activations_unsigned
+
+    graph = onnx.load(path)
+    make_activations_unsigned(graph)
+    return _openvino_core().read_model(io.BytesIO(graph.SerializeToString()))
+
+
+def _has_signed_activations(model: "Model") -> bool:
+    quantisers = (op for op in model.get_ops() if op.get_type_name() == "FakeQuantize")
+    readers = (port.get_node() for op in quantisers for port in op.output(0).get_target_inputs())
+    return any(each.get_output_element_type(0).get_type_name() == "i8" for each in readers)
+
+
 class OpenVinoGraph:
     """One graph in OpenVINO, compiled for each shape of `pixels` that it meets, since fixed shapes run faster."""
 
@@ -95,14 +122,14 @@ class OpenVinoGraph:
                 f"OpenVINO runs on the CPU here, and not on {device}. Use an ONNX export or the model file."
             )
         try:
-            self.model = _openvino_core().read_model(path)
+            self.model = _read_for_openvino(path)
             self.metadata: str = self.model.get_rt_info(["framework", METADATA_KEY]).astype(str)
         except RuntimeError as error:
             raise _damaged(path) from error
         if any(op.get_type_name() in ("FakeQuantize", "DequantizeLinear") for op in self.model.get_ops()):
             precision = "fp32"  # for what is not INT8: OpenVINO lacks kernels for some mixtures with bf16
         elif precision == "auto":
-            precision = "bf16" if has_native_bf16() else "fp32"
+            precision = "bf16" if has_native_bf16() and not self.model.has_rt_info(["framework", FP32_KEY]) else "fp32"
         self.settings = {
             "INFERENCE_PRECISION_HINT": precision.replace("fp", "f"),
             "INFERENCE_NUM_THREADS": core_count(),

@@ -23,7 +23,7 @@ from tests.builders import (
     save_lively,
     write_config,
 )
-from tests.onnx_operators import TENSORRT_OPERATORS
+from tests.onnx_operators import broken_rules
 from tests.shared import shared
 
 TARGETS = [[0, 1, 10, 10, 60, 70], [1, 0, 30, 5, 120, 90], [1, -1, 0, 100, 20, 120]]
@@ -166,18 +166,16 @@ def file_with_ragged_masks(tmp_path_factory):
 
 @pytest.mark.parametrize("baked", [True, False])
 def test_an_onnx_export_gives_pytorch_s_detections_at_any_batch_size(file_with_ragged_masks, tmp_path, baked):
-    import onnx
-
     from openvocab.apis.opening import open_torch_backend
     from openvocab.export.writing import export
     from openvocab.text.vocabulary import Vocabulary
 
     backend, prompts = open_torch_backend(file_with_ragged_masks), [f"thing {n}" for n in range(3 if baked else 60)]
     path = export(backend, tmp_path / "a.onnx", Vocabulary.of(prompts) if baked else None, standalone=baked)[-1]
-    assert {node.op_type for node in onnx.load(path).graph.node} <= TENSORRT_OPERATORS
-    images = [random_image(1280, 720), random_image(333, 500)]
-    expected = Detector(file_with_ragged_masks, prompts, score_thr=1e-5, precision="fp32", square=True)(images)
-    exported = Detector(path, prompts, score_thr=1e-5, square=True)
+    assert not baked or not broken_rules(path)
+    images = [random_image(1280, 720), random_image(1280, 700, 1), random_image(333, 500)]
+    expected = Detector(file_with_ragged_masks, prompts, score_thr=1e-5, precision="fp32")(images)
+    exported = Detector(path, prompts, score_thr=1e-5)
     exported.predictor.backend.batch_size = 2
     for found, own in zip(exported(images), expected, strict=True):
         assert_same_detections(found, own, score=1e-5)

@@ -1,7 +1,8 @@
 """EdaDet over another detector's boxes, with small random models."""
 
+from itertools import product
+
 import numpy as np
-import onnx
 import pytest
 import torch
 from torch.nn import functional
@@ -17,7 +18,7 @@ from openvocab.models.loading import load_model
 from openvocab.models.model_file import SavedModel
 from openvocab.plugins import default_model
 from tests.builders import assert_same_detections, make_batch, random_image
-from tests.onnx_operators import TENSORRT_OPERATORS
+from tests.onnx_operators import broken_rules
 from tests.openvocab.text.test_towers import save_transformers
 from tests.rehearsal import replayed_dense_path
 
@@ -118,6 +119,22 @@ def test_the_default_backend_is_a_converted_graph_with_pytorch_s_detections(ense
             assert len(detector(IMAGES[0])) == 0
 
 
+@pytest.mark.slow
+def test_a_static_export_and_the_converted_graph_agree_with_siglip(tmp_path, cli, monkeypatch):
+    width = save_transformers(tmp_path / "siglip", "siglip")[0].config.vision_config.hidden_size
+    monkeypatch.setitem(
+        CHANGES, "clip", {"type": "TransformersDenseSiglip", "name": str(tmp_path / "siglip"), "zoom": 0.75}
+    )
+    model = save_ensemble(tmp_path, OWL, {"type": "HashTextEncoder", "dim": width})
+    status, _, errors = cli("export", model, "--out", tmp_path / "a.onnx", "--static", 2, "--prompts", *PROMPTS)
+    assert (status, "padding" in errors) == (0, False)
+    assert not broken_rules(tmp_path / "a.onnx", static=True)
+    options = {"score_thr": 0, "precision": "fp32", "max_detections": 20}
+    expected = Detector(model, PROMPTS, engine="torch", **options)(IMAGES[0])
+    for each, engine in product((model, tmp_path / "a.onnx"), ("onnx", "openvino")):
+        assert_same_detections(Detector(each, PROMPTS, engine=engine, **options)(IMAGES[0]), expected, score=1e-4)
+
+
 def test_an_export_embeds_new_prompts_with_both_text_encoders(tmp_path, cli, monkeypatch):
     encoders = []
     for kind in ("clip", "siglip"):
@@ -128,7 +145,7 @@ def test_an_export_embeds_new_prompts_with_both_text_encoders(tmp_path, cli, mon
         tmp_path, OWL | {"text_encoder": encoders[0], "scorer": OWL["scorer"] | {"text_width": 24}}, encoders[1]
     )
     assert cli("export", model, "--out", tmp_path / "a.onnx")[0] == 0
-    assert {node.op_type for node in onnx.load(tmp_path / "a.onnx").graph.node} <= TENSORRT_OPERATORS
+    assert not broken_rules(tmp_path / "a.onnx")
     prompts, options = ["dog", "red bus"], {"score_thr": 0, "precision": "fp32", "max_detections": 20}
     expected = Detector(model, prompts, engine="torch", **options)(IMAGES[0])
     monkeypatch.setenv("OPENVOCAB_CACHE", str(tmp_path / "empty"))

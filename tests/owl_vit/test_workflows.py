@@ -29,6 +29,7 @@ from openvocab.text.vocabulary import Vocabulary
 from owl_vit.loss import detection_losses
 from owl_vit.scorer import OwlVitScorer
 from tests.builders import assert_same_detections, make_batch, random_image
+from tests.onnx_operators import broken_rules
 from tests.rehearsal import Rehearsal
 
 PROMPTS = ["cat", "dog", "red bus"]
@@ -61,6 +62,9 @@ def test_exports_agree(folder, tmp_path, cli):
     assert_same_detections(Detector(tmp_path / "open.onnx", "x" * 14)(IMAGE), in_torch(folder, "x" * 14)(IMAGE))
     assert cli("export", folder, "--out", tmp_path / "baked.onnx", "--nms", "--prompts", *PROMPTS)[0] == 0
     assert_same_detections(Detector(tmp_path / "baked.onnx")(IMAGE), expected)
+    assert cli("export", folder, "--out", tmp_path / "static.onnx", "--static", "--prompts", *PROMPTS)[0] == 0
+    assert_same_detections(Detector(tmp_path / "static.onnx", engine="openvino")(IMAGE), expected)
+    assert not broken_rules(tmp_path / "baked.onnx") | broken_rules(tmp_path / "static.onnx", static=True)
 
 
 def test_the_dense_path_gives_the_cpus_detections_in_one_wait(folders):

@@ -92,7 +92,7 @@ def test_folded_equals_unfolded(name):
 def test_a_model_with_another_backbone_exports(tmp_path, cli):
     model = save_lively(tmp_path / "model.safetensors", with_backbone(BACKBONES["yolox"]))
     assert cli("export", model, "--out", tmp_path / "model.onnx", "--prompts", "cat", "dog")[0] == 0
-    expected = Detector(model, ["cat", "dog"], square=True, engine="torch", precision="fp32")(IMAGES[0])
+    expected = Detector(model, ["cat", "dog"], engine="torch", precision="fp32")(IMAGES[0])
     assert_same_detections(Detector(tmp_path / "model.onnx", precision="fp32")(IMAGES[0]), expected)
 
 

@@ -54,7 +54,7 @@ def test_other_prompts_give_identical_detections_afterwards(tmp_path, data, mode
     assert cli("export", model, "--out", tmp_path / "a.onnx", "--prompts", *NAMES)[0] == 0
     assert_same_detections(
         Detector(tmp_path / "a.onnx", score_thr=0.001)(IMAGE)[:9],
-        exact(model, NAMES, score_thr=0.001, square=True)(IMAGE)[:9],
+        exact(model, NAMES, score_thr=0.001)(IMAGE)[:9],
     )
 
     report = model.with_name("report.html").read_text()

@@ -10,14 +10,14 @@ import pytest
 from openvocab import Detector
 from openvocab.errors import UserError
 from tests.builders import assert_same_detections, random_image, save_lively, yolo_config
-from tests.onnx_operators import TENSORRT_OPERATORS
+from tests.onnx_operators import broken_rules
 
 IMAGES = [random_image(1280, 720), random_image(333, 500, 1)]
 PROMPTS = [["cat", "kitten"], "dog", "red bus"]
 
 
 def reference(model, prompts):
-    return Detector(model, prompts, square=True, engine="torch", precision="fp32")(IMAGES)
+    return Detector(model, prompts, engine="torch", precision="fp32")(IMAGES)
 
 
 @pytest.mark.parametrize(
@@ -45,7 +45,7 @@ def test_a_baked_export_gives_pytorchs_detections(tmp_path, cli, version, name, 
     with pytest.raises(UserError, match="baked in, and lacks 'cup'"):
         exported.set_prompts(["cup"])
     if name == "a.onnx":
-        assert {node.op_type for node in onnx.load(tmp_path / name).graph.node} <= TENSORRT_OPERATORS
+        assert not broken_rules(tmp_path / name)
 
 
 @pytest.mark.parametrize(("version", "name"), [("v1", "a.onnx"), ("v2", "a.xml")])

@@ -70,5 +70,5 @@ def test_an_export_with_many_prompts_baked_in_loops_over_them(tmp_path, monkeypa
     (tmp_path / "prompts.txt").write_text("\n".join(PROMPTS))
     assert cli("export", model_file, "--out", tmp_path / "a.onnx", "--prompts-file", tmp_path / "prompts.txt")[0] == 0
     assert any(node.op_type == "Loop" for node in onnx.load(tmp_path / "a.onnx").graph.node)
-    expected = at_once(monkeypatch, model_file, precision="fp32", square=True, max_detections=40)
+    expected = at_once(monkeypatch, model_file, precision="fp32", max_detections=40)
     assert_same_detections(Detector(tmp_path / "a.onnx", max_detections=30)(IMAGES[0]), expected[0], subset=True)

@@ -132,7 +132,7 @@ def test_training_matches_as_the_encoder_does(encoder, is_cased):
 
 def test_an_export_matches_and_warns_as_its_model_does(clip_model, tmp_path, warnings):
     prompts = ["part 3", "红色方块", "零件", "5 μm café"]
-    detector = Detector(clip_model, prompts, engine="torch", score_thr=0, square=True)
+    detector = Detector(clip_model, prompts, engine="torch", score_thr=0)
     export_model(str(clip_model), tmp_path / "a.onnx", prompts)
     exported = Detector(tmp_path / "a.onnx", engine="onnx", score_thr=0)
     about_scripts = [each for each in warnings if "script of '红色方块', so" in each and "English" in each]
