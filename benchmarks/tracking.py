@@ -36,7 +36,7 @@ def write_video(path, images):
 
 
 def crossing_shapes(seed, length=100):
-    """The frames, and the (length, shapes, 4) true boxes. At the crossing, one shape covers half of the other or more."""
+    """The frames, and the (length, shapes, 4) true boxes. At the crossing, one shape covers much of the other."""
     random = np.random.default_rng(seed)
     paths = []
     for row in np.linspace(0, SIDE, 2 * len(PAIRS) + 1)[1::2]:
@@ -108,7 +108,7 @@ def cost(folder, length, rounds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", help="one that knows the shapes, as `make quickstart` trains. It checks the ids.")
-    parser.add_argument("--seeds", type=int, nargs="+", default=range(1, 9), help="a video of shapes for each")
+    parser.add_argument("--seeds", type=int, nargs="+", default=range(11, 19), help="a video of shapes for each")
     parser.add_argument("--frames", type=int, default=150, help="of the timed video; 0 skips the timing")
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()

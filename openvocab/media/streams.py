@@ -6,7 +6,7 @@ import os
 import tempfile
 import time
 from collections.abc import Generator, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
 
@@ -69,7 +69,7 @@ def _connect(address: Address, format: str | None = None) -> Iterator[InputConta
         raise _explain(address, error) from None
 
 
-def _without_log() -> AbstractContextManager[object]:
+def _without_log() -> av.logging.Capture:
     """Drop this thread's lines of FFmpeg's log, which a program may have turned on. They show each request whole."""
     return av.logging.Capture()
 

@@ -13,6 +13,9 @@ from openvocab.media.frames import Frame
 
 # A lost object keeps its id for the longer of these.
 _SECONDS_TO_RETURN, _FRAMES_TO_RETURN = 1.0, 3.5
+# The motion model lets speed change by a share for each step. At more steps a second than this, a few wrong boxes at
+# a crossing would turn a track around. Frames that are closer in time are fractions of a step.
+_MAX_MOTION_RATE = 10.0
 _RIVAL_IOU = 0.4
 _SCORE_TO_START = 1.0  # of `relative_scores`: only the best of overlapping boxes starts a track
 # Between frames that are far apart, an object's boxes may not overlap. They then get a margin, as a share of their
@@ -53,7 +56,7 @@ class _ClassTracker:
         self.confirmed = 0
         trackers = import_quietly("trackers")
         self._tracker = trackers.BoTSORTTracker(
-            frame_rate=frame_rate,
+            frame_rate=min(frame_rate, _MAX_MOTION_RATE),
             track_activation_threshold=_SCORE_TO_START,
             minimum_iou_threshold_unconfirmed_assoc=0.1,  # a new track has no speed yet to predict its place with
             enable_cmc=False,
