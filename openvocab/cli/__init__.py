@@ -6,7 +6,7 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from openvocab.cli import datasets, models, prediction, training
+from openvocab.cli import datasets, labelling, models, prediction, training
 from openvocab.cli.termination import Terminated, unwinding_on_sigterm
 from openvocab.errors import UserError
 
@@ -20,7 +20,7 @@ def build_parser() -> argparse.ArgumentParser:
     """Build the parser of all commands. It sets `run` to the chosen command's function."""
     parser = argparse.ArgumentParser("openvocab", description="Find objects in images from any text prompt.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (prediction, datasets, training, models):
+    for module in (prediction, labelling, datasets, training, models):
         module.add_commands(commands)
     return parser
 

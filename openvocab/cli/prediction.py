@@ -7,7 +7,7 @@ from openvocab.cli.arguments import MODEL_HELP, Commands, add_hardware, add_prom
 
 
 def add_commands(commands: Commands) -> None:
-    """Add `predict`, `label` and `demo`."""
+    """Add `predict` and `demo`."""
     parser = command(commands, predict)
     parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
     source = "image, video, folder, pattern, HTTP or RTSP address, or camera number"
@@ -30,15 +30,6 @@ def add_commands(commands: Commands) -> None:
     add_hardware(parser, "auto")
     parser.add_argument("--cuda-graphs", action="store_true", help="replay CUDA graphs on a GPU (experimental)")
 
-    parser = command(commands, label)
-    captions = "COCO captions, a TSV or JSON Lines of file and caption, or WebDataset shards (a .tar or their folder)"
-    parser.add_argument("captions", metavar="CAPTIONS", type=Path, help=captions)
-    parser.add_argument("images", metavar="IMAGES", type=Path, help="the images' folder; kept ones of shards go here")
-    parser.add_argument("--out", metavar="F.json", type=Path, required=True)
-    parser.add_argument("--teacher", metavar="MODEL", help="default: the one that `openvocab models` marks")
-    parser.add_argument("--region-thr", metavar="X", type=float, help="default: the teacher's")
-    parser.add_argument("--image-thr", metavar="X", type=float, help="default: the teacher's")
-
     parser = command(commands, demo)
     parser.add_argument("model", metavar="MODEL", nargs="?", help=MODEL_HELP)
     parser.add_argument("--port", type=int, help="default: the first free one from 7860")
@@ -50,14 +41,6 @@ def predict(**options: Any) -> int:
 
     skipped = prediction.predict_sources(**options)
     return 1 if skipped else 0
-
-
-def label(**options: Any) -> None:
-    """Turn images and captions into model-labelled grounding data."""
-    from openvocab.apis.labelling import job
-
-    for stage, count in job.label(**options).items():
-        print(f"{count:>12,}  {stage}")
 
 
 def demo(model: str | None, port: int | None) -> None:
