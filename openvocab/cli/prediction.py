@@ -3,7 +3,16 @@
 from pathlib import Path
 from typing import Any
 
-from openvocab.cli.arguments import MODEL_HELP, Commands, add_hardware, add_prompts, add_score_thr, add_size, command
+from openvocab.cli.arguments import (
+    MODEL_HELP,
+    Commands,
+    add_hardware,
+    add_prompts,
+    add_score_thr,
+    add_size,
+    add_tile,
+    command,
+)
 
 
 def add_commands(commands: Commands) -> None:
@@ -24,8 +33,9 @@ def add_commands(commands: Commands) -> None:
     add_score_thr(parser)
     parser.add_argument("--nms-iou", metavar="X", type=float, help="the overlap that NMS allows (default: the model's)")
     parser.add_argument("--agnostic-nms", action="store_true", help="let a box suppress those of other classes too")
-    parser.add_argument("--max-detections", metavar="N", type=int, default=300)
+    parser.add_argument("--max-detections", metavar="N", type=int, help="default: 300, for each tile with --tile")
     add_size(parser)
+    add_tile(parser)
     parser.add_argument("--square", action="store_true", help="pad to the full square, as evaluation does")
     add_hardware(parser, "auto")
     parser.add_argument("--cuda-graphs", action="store_true", help="replay CUDA graphs on a GPU (experimental)")
