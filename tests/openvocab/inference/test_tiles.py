@@ -153,6 +153,13 @@ def test_a_gpu_gives_the_cpus_tiled_detections_and_a_pickle_keeps_the_tiles(mode
     assert found.masks.area.sum() == pytest.approx(expected.mask.area.sum(), rel=0.02)
 
 
+def test_predict_takes_tiles(tmp_path, monkeypatch, cli):
+    cv2.imwrite(tmp_path / "a.png", drawn())
+    monkeypatch.setattr("openvocab.apis.detector.open_backend", lambda *_, **__: ShapeFinder())
+    found = json.loads(cli("predict", "any", tmp_path / "a.png", "--tile", SIZE)[1])["detections"]
+    assert [each["mask"]["size"] for each in found] == [[400, 700]] * (len(BOXES) + 2)
+
+
 def test_evaluation_uses_tiles_counts_objects_and_draws_them(tmp_path, monkeypatch, cli):
     annotations = [
         {"id": at, "image_id": 1, "category_id": 1, "bbox": [x, y, right - x, bottom - y], "iscrowd": at == 0}
