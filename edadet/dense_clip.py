@@ -1,7 +1,7 @@
 """CLIP's image encoder at any input size, with a feature for each patch (Eq. 2)."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from mmengine.registry import MODELS
@@ -62,9 +62,9 @@ class FrozenTower:
 def zoomed(images: Tensor, zoom: float, step: int) -> Tensor:
     """Resize (B, 3, H, W) images by about `zoom`, to sides that are multiples of `step`."""
 
-    def resized(side: int | Tensor) -> int | Tensor:
+    def resized(side: int | Tensor) -> int:
         if isinstance(side, Tensor):  # in a trace, which then holds for any side
-            return (side * zoom / step).round().clamp(min=1).long() * step
+            return cast(int, (side * zoom / step).round().clamp(min=1).long() * step)
         return max(1, round(side * zoom / step)) * step
 
     return functional.interpolate(images, list(map(resized, images.shape[2:])), mode="bilinear")

@@ -96,7 +96,8 @@ def export(
         )
     if standalone:
         network = conform_to_tensorrt(network)
-    if backend.has_feature_split and not is_split:  # what scores the features is to stay in float32
+    # What scores features must stay in float32, and in bf16 OpenVINO rounds the boxes that a top-k gathers.
+    if (backend.has_feature_split and not is_split) or (static and not static.raw):
         network.metadata_props.add(key=FP32_KEY, value="true")
     if is_split:
         features = trace_features(backend.network, size, any_shape)

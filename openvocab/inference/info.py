@@ -8,7 +8,7 @@ from openvocab.errors import UserError
 
 STRIDE = 32
 MAX_SIZE = 4096
-MAX_STATIC_BATCH = 256
+MAX_STATIC_BATCH = 64
 
 Resize = Literal["letterbox", "stretch", "pad"]
 Score = Annotated[float, msgspec.Meta(ge=0, le=1)]

@@ -19,9 +19,10 @@ from openvocab.media.images import read_image
 from openvocab.models import prompt_scan
 from openvocab.models.building import build_detector
 from openvocab.models.model_file import SavedModel
-from tests.builders import assert_same_detections, edadet_config, random_image, save_lively, yolo_config
+from tests.builders import assert_same_detections, edadet_config, lively, random_image, save_lively, yolo_config
 from tests.onnx_operators import broken_rules
 from tests.shared import ROOT
+from yolo_world import folding
 
 IMAGES = [random_image(320, 180), random_image(200, 300, 1), random_image(128, 128, 2)]
 # With 336 places, more pairs than TensorRT's TopK can give.
@@ -72,12 +73,29 @@ def test_a_static_export_gives_the_dynamic_ones_detections(tmp_path, model_file,
     dynamic = Detector(tmp_path / "dynamic.onnx", square=True)
     expected = dynamic(IMAGES)
     for engine, batch_size in (("onnx", 3), ("openvino", 2)):
-        static = Detector(tmp_path / "a.onnx", engine=engine, precision="fp32")
+        static = Detector(tmp_path / "a.onnx", engine=engine)
         static.predictor.backend.batch_size = batch_size
         for found, wanted in zip(static(IMAGES), expected, strict=True):
             assert_same_detections(found, wanted, pixels=0.01, score=1e-4)
             assert_same_masks(found, wanted)
     assert len(static(IMAGES[0], score_thr=1)) == 0
+
+
+@pytest.mark.slow
+def test_a_full_size_static_export_ranks_many_prompts_in_parts(tmp_path, cli, monkeypatch):
+    monkeypatch.setattr(folding, "_LOGITS_AT_ONCE", 8400 * 100)
+    names, state = [f"thing {number}" for number in range(250)], lively(yolo_config()).state_dict()
+    for level in range(3):  # or the best scores would all be 1
+        state[f"bbox_head.cls_contrasts.{level}.logit_scale"] -= 10
+    SavedModel(yolo_config(), state, names, names).write(model := tmp_path / "model.safetensors")
+    image, options = random_image(640, 640), {"score_thr": 0, "precision": "fp32"}
+    assert cli("export", model, "--out", tmp_path / "a.onnx", "--static", "--size", 640)[0] == 0
+    assert not broken_rules(tmp_path / "a.onnx", static=True)
+    expected = Detector(model, size=640, engine="torch", **options)(image)
+    assert expected.confidence[0] > expected.confidence[99] + 0.01
+    for engine in ("onnx", "openvino"):
+        found = Detector(tmp_path / "a.onnx", engine=engine, max_detections=100, **options)(image)
+        assert_same_detections(found, expected, subset=True)
 
 
 @pytest.mark.slow
@@ -99,6 +117,17 @@ def test_the_parts_of_edadet_zero_export_for_any_shape(tmp_path, cli):
     expected = Detector(model, "cat, dog", score_thr=0, precision="fp32")(IMAGES)
     for found, wanted in zip(Detector(tmp_path / "a.xml", score_thr=0)(IMAGES), expected, strict=True):
         assert_same_detections(found, wanted, pixels=0.01, score=1e-5)
+
+
+@pytest.mark.slow
+def test_export_says_when_a_backbone_allows_only_squares(tmp_path, cli):
+    config = edadet_config()
+    config["proposer"]["backbone"] = {"type": "TimmBackbone", "name": "convnext_atto", "pretrained": False}
+    model = save_lively(tmp_path / "model.safetensors", config)
+    status, _, errors = cli("export", model, "--out", tmp_path / "a.onnx", "--prompts", "cat", "dog")
+    assert (status, "This model's export takes only squares" in errors) == (0, True)
+    expected = Detector(model, "cat, dog", score_thr=1e-6, precision="fp32", square=True)(IMAGES[0])
+    assert_same_detections(Detector(tmp_path / "a.onnx", score_thr=1e-6)(IMAGES[0]), expected, score=1e-5)
 
 
 def test_a_raw_export_has_the_models_classes_and_no_integers(tmp_path, model_file, cli):
