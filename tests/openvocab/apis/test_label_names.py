@@ -14,8 +14,7 @@ from PIL import ExifTags, Image
 from pycocotools.coco import COCO
 
 from openvocab import Detector
-from openvocab.apis.finetuning import job as finetuning
-from openvocab.apis.finetuning.folders import Request
+from openvocab.apis.finetuning.job import finetune
 from openvocab.apis.labelling import detections, names, ranks
 from openvocab.apis.labelling.names import label_by_names
 from openvocab.apis.opening import open_torch_backend
@@ -195,8 +194,10 @@ def test_awkward_photos_and_names_are_read_back_alike(
     assert json.loads((tmp_path / "found.json").read_text())["problems"] == []
 
 
-@pytest.mark.parametrize("kind", ["coco", "yolo", "captions"])
-def test_finetune_learns_the_boxes_of_model_labels(label, teacher, tmp_path, model_file, kind):
+@pytest.mark.parametrize(
+    "kind", [*(pytest.param(each, marks=pytest.mark.slow) for each in ("coco", "yolo")), "captions"]
+)
+def test_finetune_learns_the_boxes_of_model_labels(label, teacher, tmp_path, model_file, kind, monkeypatch):
     data = tmp_path / "out"
     label(dataset_format="yolo" if kind == "yolo" else "coco")
     if kind == "captions":
@@ -204,11 +205,11 @@ def test_finetune_learns_the_boxes_of_model_labels(label, teacher, tmp_path, mod
         content["images"] = [image | {"caption": "a dog"} for image in content["images"]]
         content["annotations"] = [each | {"tokens_positive": [[2, 5]]} for each in content["annotations"]]
         (data / ANNOTATIONS).write_text(json.dumps(content))
-    splits, _ = finetuning.choose_splits(data, None)
-    request = Request(str(model_file), str(data), "prompts", None, None, 1, None, None)
-    config = finetuning._build_config(request, splits, None)
-    assert open_dataset(**splits["train"]).table.regions["pseudo"].to_pylist() == [True] * 4
-    assert open_dataset(**config.train_dataloader.dataset).table.regions["pseudo"].to_pylist() == [False] * 4
+    assert open_dataset(data).table.regions["pseudo"].to_pylist() == [True] * 4  # so `train` would learn no box
+    monkeypatch.undo()  # the real network from here on
+    finetune(str(model_file), data, work_dir=tmp_path / "work", epochs=1, size=64, mode="full")
+    (log,) = (tmp_path / "work").glob("*/vis_data/scalars.json")
+    assert json.loads(log.read_text().splitlines()[0])["loss_bbox"] > 0
 
 
 @pytest.mark.parametrize(
