@@ -12,7 +12,6 @@ if TYPE_CHECKING:
     from supervision import Detections
 
 _LEAST_NAMED_SHARE = 0.003
-_LUMA_OF_BGR = (0.114, 0.587, 0.299)
 
 
 def as_detections(found: ImageDetections, names: Sequence[str]) -> "Detections":
@@ -23,25 +22,45 @@ def as_detections(found: ImageDetections, names: Sequence[str]) -> "Detections":
     return Detections(found.boxes, found.masks, found.scores, found.labels.astype(int), found.tracks, data=data)
 
 
-def draw(image: np.ndarray, found: ImageDetections, names: Sequence[str], score_thr: float = 0.0) -> np.ndarray:
-    """Draw the detections above `score_thr` on a copy of a BGR image. An annotation's score of 1 is not shown."""
+def class_colour(label: int) -> tuple[int, int, int]:
+    """Give the BGR colour in which a class is drawn."""
+    from supervision import ColorPalette
+
+    return ColorPalette.DEFAULT.by_idx(label).as_bgr()
+
+
+def draw(
+    image: np.ndarray,
+    found: ImageDetections,
+    names: Sequence[str],
+    score_thr: float = 0.0,
+    font_size: int | None = None,
+) -> np.ndarray:
+    """Draw the detections above `score_thr` on a copy of a BGR image. An annotation's score of 1 is not shown.
+
+    font_size: of the labels, in pixels. By default it follows the image's size.
+    """
     import supervision
 
-    rows = np.flatnonzero(found.scores > score_thr)[::-1]  # the best on top
-    detections = cast("Detections", as_detections(found, names)[rows])
-    texts = [
-        names[label] if score == 1 else f"{names[label]} {score:.2f}"
-        for label, score in zip(found.labels[rows], found.scores[rows], strict=True)
-    ]
-    if found.tracks is not None:
-        ids = ["" if track == NO_TRACK else f"#{track} " for track in found.tracks[rows]]
-        texts = [track + text for track, text in zip(ids, texts, strict=True)]
+    from openvocab.media.labels import Label, font_size_for, write_labels  # loads fonts
+
+    rows = np.flatnonzero(found.scores > score_thr)
+    detections = cast("Detections", as_detections(found, names)[rows[::-1]])  # the best on top
     canvas = image.copy()
     if found.masks is not None:
         canvas = supervision.MaskAnnotator().annotate(canvas, detections)
-    thickness = max(1, round(max(image.shape[:2]) / 320))
+    thickness = max(1, round((font_size or font_size_for(image)) / 8))
     canvas = supervision.BoxAnnotator(thickness=thickness).annotate(canvas, detections)
-    return _write(canvas, detections, texts)
+    boxes = found.boxes.clip(0, image.shape[1::-1] * 2).astype(int).tolist()
+    labels = []
+    for row in rows:
+        box, label, score = boxes[row], int(found.labels[row]), found.scores[row]
+        track = NO_TRACK if found.tracks is None else int(found.tracks[row])
+        name = names[label] if track == NO_TRACK else f"#{track} {names[label]}"
+        turn = (track == NO_TRACK, track, label, sum(box))
+        labels.append(Label(box, name, "" if score == 1 else f"{score:.2f}", class_colour(label), turn))
+    write_labels(canvas, labels, font_size)
+    return canvas
 
 
 def draw_class_map(image: np.ndarray, labels: np.ndarray, names: Sequence[str]) -> np.ndarray:
@@ -49,40 +68,14 @@ def draw_class_map(image: np.ndarray, labels: np.ndarray, names: Sequence[str]) 
 
     labels: (H, W) indices of `names`, and -1 for none.
     """
-    import supervision
+    from openvocab.media.labels import Label, write_labels  # loads fonts
 
-    colours = np.array([(0, 0, 0), *(each.as_bgr() for each in supervision.ColorPalette.DEFAULT.colors)], np.uint8)
-    canvas = cv2.addWeighted(image, 0.4, colours[np.where(labels < 0, 0, 1 + labels % (len(colours) - 1))], 0.6, 0)
-    named = np.flatnonzero(np.bincount(labels[labels >= 0]) > _LEAST_NAMED_SHARE * labels.size)
-    areas = (np.pad(labels == label, 1).astype(np.uint8) for label in named)
-    middles = [cv2.minMaxLoc(cv2.distanceTransform(area, cv2.DIST_L2, 3))[3] * 2 for area in areas]
-    places = supervision.Detections(np.array(middles, float).reshape(-1, 4), class_id=named)
-    return _write(canvas, places, [names[label] for label in named.tolist()])
-
-
-def _write(image: np.ndarray, detections: "Detections", texts: list[str]) -> np.ndarray:
-    from supervision import Detections, LabelAnnotator
-
-    scale = max(0.3, max(image.shape[:2]) / 1600)
-    if not all(text.isascii() for text in texts):
-        return _write_any_script(image, detections, texts, size=max(13, round(30 * scale)))
-    lowered = np.maximum(detections.xyxy, [0, 25 * scale + 4, 0, 0])  # a text sits above its corner
-    detections = Detections(lowered, class_id=detections.class_id)
-    return LabelAnnotator(text_scale=scale, text_padding=2, smart_position=False).annotate(image, detections, texts)
-
-
-def _write_any_script(image: np.ndarray, detections: "Detections", texts: list[str], size: int) -> np.ndarray:
-    from supervision import ColorPalette
-
-    from openvocab.media.lettering import render_text  # loads fonts
-
-    assert detections.class_id is not None
-    for (x, y, _, _), label, text in zip(detections.xyxy.tolist(), detections.class_id.tolist(), texts, strict=True):
-        ink = render_text(text, size)[: image.shape[0], : image.shape[1], None] / np.float32(255)
-        height, width = ink.shape[:2]
-        top = np.clip(round(y) - height, 0, image.shape[0] - height)
-        left = np.clip(round(x), 0, image.shape[1] - width)
-        background = np.array(ColorPalette.DEFAULT.by_idx(label).as_bgr())
-        colour = 0 if background @ _LUMA_OF_BGR > 150 else 255
-        image[top : top + height, left : left + width] = background + ink * (colour - background)
-    return image
+    colours = np.array([*map(class_colour, range(labels.max() + 1)), (0, 0, 0)], np.uint8)
+    canvas = cv2.addWeighted(image, 0.4, colours[labels], 0.6, 0)
+    named = []
+    for label in np.flatnonzero(np.bincount(labels[labels >= 0]) > _LEAST_NAMED_SHARE * labels.size).tolist():
+        depth = cv2.distanceTransform(np.pad(labels == label, 1).astype(np.uint8), cv2.DIST_L2, 3)
+        x, y = cv2.minMaxLoc(depth)[3]
+        named.append(Label([x, y, x, y], names[label], "", class_colour(label), (label,)))
+    write_labels(canvas, named)
+    return canvas
