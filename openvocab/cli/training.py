@@ -87,6 +87,10 @@ def finetune(**options: Any) -> None:
     """Train a model on your own dataset, and write a report."""
     from openvocab.apis.finetuning import job
 
-    folder, before, after = job.finetune(**options)
+    folder, before, after, threshold = job.finetune(**options)
     change = f"AP is {after:.3f}" if before is None else f"AP was {before:.3f} before, and is {after:.3f} after"
+    if threshold is None:
+        print("The model has not learned. The report says what to try.")
+    else:
+        print(f"The model has learned, and its best score threshold is {threshold:g}.")
     print(f"{change}. The model is {folder / 'model.safetensors'}, and the report is {folder / 'report.html'}.")

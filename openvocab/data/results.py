@@ -13,6 +13,7 @@ from openvocab.data.records import IdIndex, decode_chunks
 from openvocab.data.table import AnnotationTable
 from openvocab.errors import UserError
 from openvocab.files import PathLike, atomic_path, read_json
+from openvocab.media.detections import ImageDetections
 
 _RECORDS_PER_WRITE = 50_000
 
@@ -39,6 +40,17 @@ class Results(NamedTuple):
         if not filled:
             return cls(np.zeros(0, np.int32), np.zeros(0, np.int32), np.zeros(0), np.zeros((0, 4)))
         return cls._make(None if each[0] is None else np.concatenate(each) for each in zip(*filled, strict=True))
+
+    @classmethod
+    def of_image(cls, row: int, found: ImageDetections, labels: np.ndarray) -> "Results":
+        """Convert one image's detections.
+
+        row: the image's position in the table.
+        labels: for each class of the vocabulary, its position in the table.
+        """
+        boxes = np.concatenate([found.boxes[:, :2], found.boxes[:, 2:] - found.boxes[:, :2]], 1)
+        masks = None if found.masks is None else np.array(found.masks.to_coco_rle(), object)
+        return cls(np.full(len(boxes), row, np.int32), labels[found.labels], found.scores, boxes, masks)
 
     def take(self, index: np.ndarray) -> "Results":
         """Select detections by their positions, or by (N,) booleans."""

@@ -127,7 +127,7 @@ class Evaluator:
         return self.take_results()
 
     def _show(self, row: int, found: ImageDetections, thresholds: np.ndarray, folder: Path) -> None:
-        results = self._as_results(row, found._replace(masks=None))
+        results = Results.of_image(row, found._replace(masks=None), self._labels)
         image = draw_beside_truth(self.dataset, row, results, thresholds, agnostic=self.protocol.agnostic)
         try:
             write_image(free_path(folder / f"{row:06}_{self.dataset.path(row).stem}.jpg"), image)
@@ -142,13 +142,8 @@ class Evaluator:
         masks = None if found.masks is None else found.masks[kept]
         return ImageDetections(found.boxes[kept], found.scores[kept], found.labels[kept], masks)
 
-    def _as_results(self, row: int, found: ImageDetections) -> Results:
-        boxes = np.concatenate([found.boxes[:, :2], found.boxes[:, 2:] - found.boxes[:, :2]], 1)
-        masks = None if found.masks is None else np.array(found.masks.to_coco_rle(), object)
-        return Results(np.full(len(boxes), row, np.int32), self._labels[found.labels], found.scores, boxes, masks)
-
     def _keep(self, row: int, found: ImageDetections) -> None:
-        self._parts.append(self._as_results(row, found))
+        self._parts.append(Results.of_image(row, found, self._labels))
         self._uncut += len(found.scores)
         if self._uncut > _DETECTIONS_BETWEEN_CUTS:
             self._parts = [self.take_results()]

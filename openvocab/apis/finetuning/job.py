@@ -7,16 +7,18 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from mmengine.config import Config
+from msgspec.structs import replace
 
 from openvocab.apis.finetuning.best_model import BestModelHook
 from openvocab.apis.finetuning.folders import Request, choose_folder, read_request
 from openvocab.apis.finetuning.recipe import finetuning_config, model_settings
-from openvocab.apis.finetuning.report import Outcome, write_report
+from openvocab.apis.finetuning.report import Comparison, Run, write_report
+from openvocab.apis.finetuning.thresholds import store_thresholds
 from openvocab.apis.opening import absolute_model, open_torch_backend
-from openvocab.data.dataset import open_dataset
+from openvocab.data.dataset import RegionTextDataset, open_dataset
 from openvocab.data.discovery import find_all_splits, readable, with_role
 from openvocab.data.model_boxes import is_model_labelled
-from openvocab.data.results import read_results
+from openvocab.data.results import Results, read_results
 from openvocab.data.split import FEWEST_TO_SPLIT, TRAINING_SHARE, role_of
 from openvocab.engine import jobs
 from openvocab.engine.launch import find_launcher
@@ -37,17 +39,24 @@ class Finetuned(NamedTuple):
 
     folder: the work folder.
     ap_before, ap_after: on the validation data. A model that started from scratch has no `ap_before`.
+    threshold: the best score threshold, or None if the model has not learned.
     """
 
     folder: Path
     ap_before: float | None
     ap_after: float
+    threshold: float | None
 
 
 class _Trained(NamedTuple):
-    """outcome: the kept model's on the validation data. kept_epoch: after which it was validated."""
+    """How the kept model validated.
 
-    outcome: Outcome
+    results: its detections, or None if it is not the last epoch's.
+    kept_epoch: after which it was validated.
+    """
+
+    scores: Scores
+    results: Results | None
     kept_epoch: int
     epochs: int
 
@@ -65,7 +74,7 @@ def finetune(
     device: str | None = None,
     resume: bool = False,
 ) -> Finetuned:
-    """Train, keep the model that validates best, and write the report.
+    """Train, keep the model that validates best, store its best score threshold, and write the report.
 
     model: any MODEL but an export, or a config to start from scratch.
     data, images: the dataset, and the folder of its images if that is not in a usual place.
@@ -106,30 +115,51 @@ def finetune(
         request = request.continuing(earlier, folder)
     splits, note = choose_splits(data, Path(request.images) if request.images else None)
     evaluators = [Evaluator(open_dataset(**splits["val"]))]
-    if is_model_labelled(evaluators[0].dataset.table):
-        note += " The validation data is model-labelled, so scores measure agreement with its teacher."
     logger.info(note)
+    if is_model_labelled(evaluators[0].dataset.table):
+        logger.info("The validation data is model-labelled, so scores measure agreement with its teacher.")
     if request.check:
         evaluators.append(Evaluator(open_dataset(request.check, request.check_images)))
     for evaluator in evaluators:
         require_boxes(evaluator.dataset.table)
 
+    training, model_file = open_dataset(**splits["train"]), folder / "model.safetensors"
     is_unchanged = earlier is not None and earlier.epochs == request.epochs and (folder / "config.py").exists()
-    config = None if is_unchanged else _build_config(request, splits, scratch)
+    config = None if is_unchanged else _build_config(request, splits, training, scratch)
+    kept_thresholds = {} if mode == "full" else load_model(model).class_thresholds
     with sharing_features() if mode == "prompts" else nullcontext():
-        before = None if scratch else _outcomes(model, evaluators, request.size, device)
+        before = None if scratch else _scores(model, evaluators, request.size, device)
         if config is not None:
             _write_config(config, folder / "config.py")
         request.write(folder)
 
         trained = _train(folder, evaluators[0], device, resume=earlier is not None)
-        after = [trained.outcome]
-        if request.check:
-            after += _outcomes(folder / "model.safetensors", evaluators[1:], request.size, device)
-    facts = {"Model": model, "Data": f"{data}. {note}", "Mode": mode, "Epochs": trained.epochs}
-    facts["Kept"] = f"The model of epoch {trained.kept_epoch}, which validated best"
-    write_report(folder / "report.html", facts, folder, evaluators, before, after)
-    return Finetuned(folder, before[0].scores.metrics["AP"] if before else None, after[0].scores.metrics["AP"])
+        validation, ap50 = evaluators[0].dataset, trained.scores.metrics["AP50"]
+        predictions = store_thresholds(
+            model_file, training.table, validation, trained.results, ap50, kept_thresholds, device
+        )
+        after = [trained.scores, *(_scores(model_file, evaluators[1:], request.size, device) if request.check else ())]
+    comparisons = [
+        Comparison(evaluator.dataset.table.source, before[at] if before else None, after[at])
+        for at, evaluator in enumerate(evaluators)
+    ]
+    run = Run(
+        folder=folder,
+        model=model,
+        data=str(data),
+        mode=mode,
+        splits=note,
+        training=training.table,
+        is_held_out=splits["val"] != splits["train"],
+        epochs=trained.epochs,
+        kept_epoch=trained.kept_epoch,
+        is_default_length=request.epochs is None,
+        validation=comparisons[0],
+        check=comparisons[1] if request.check else None,
+    )
+    write_report(folder / "report.html", run, predictions)
+    threshold = predictions.threshold if predictions.has_learned else None
+    return Finetuned(folder, before[0].metrics["AP"] if before else None, after[0].metrics["AP"], threshold)
 
 
 def _default_mode(model: str, scratch: Config | None) -> str:
@@ -143,8 +173,9 @@ def _resolved(path: Path | None) -> str | None:
     return str(path.resolve()) if path else None
 
 
-def _build_config(request: Request, splits: dict[str, dict[str, Any]], scratch: Config | None) -> Config:
-    training = open_dataset(**splits["train"])
+def _build_config(
+    request: Request, splits: dict[str, dict[str, Any]], training: RegionTextDataset, scratch: Config | None
+) -> Config:
     if is_model_labelled(training.table):  # no other data would teach the boxes
         splits = splits | {"train": splits["train"] | {"trust_model_labels": True}}
     model = scratch.model.to_dict() if scratch else load_model(request.model).config
@@ -176,22 +207,19 @@ def _train(folder: Path, validation: Evaluator, device: str, resume: bool) -> _T
         runner = jobs.train(config, folder, device)
         best = next((hook.best for hook in runner.hooks if isinstance(hook, BestModelHook)), None)
         kept_epoch = best["epoch"] if best else runner.epoch
-        if kept_epoch == runner.epoch:
-            results = read_results(results_file, validation.dataset.table, masks=False)
-        else:
-            results = validation.detect_all(open_torch_backend(folder / "model.safetensors", device))
+        is_last = kept_epoch == runner.epoch
+        results = read_results(results_file, validation.dataset.table, masks=False) if is_last else None
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
     scores = Scores(read_json(folder / "metrics.json"), read_json(folder / "metrics_by_class.json"))
-    return _Trained(Outcome(results, scores), kept_epoch, runner.max_epochs)
+    return _Trained(scores, results, kept_epoch, runner.max_epochs)
 
 
-def _outcomes(model: str | Path, evaluators: list[Evaluator], size: int | None, device: str) -> list[Outcome]:
-    backend, outcomes = open_torch_backend(model, device), []
-    for evaluator in evaluators:
-        results = evaluator.detect_all(backend, size)
-        outcomes.append(Outcome(results, evaluator.score([results])))
-    return outcomes
+def _scores(model: str | Path, evaluators: list[Evaluator], size: int | None, device: str) -> list[Scores]:
+    """Score a model on each dataset, with the padding of `predict`, as the fine-tuned model is validated."""
+    backend = open_torch_backend(model, device)
+    backend.info.settings = replace(backend.info.settings, square=False)
+    return [evaluator.score([evaluator.detect_all(backend, size)]) for evaluator in evaluators]
 
 
 def choose_splits(data: Path, images: Path | None) -> tuple[dict[str, dict[str, Any]], str]:

@@ -1,116 +1,139 @@
-"""One HTML file that says how a fine-tuning went."""
+"""One HTML file that says how a fine-tuning went. Its words are in `report.html`."""
 
 import base64
-import io
-import json
-from collections import defaultdict
-from collections.abc import Sequence
+from collections import Counter
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import cv2
 import jinja2
 import numpy as np
-from matplotlib.figure import Figure
 
-from openvocab.data.dataset import RegionTextDataset
-from openvocab.data.results import Results
-from openvocab.evaluation.evaluator import Evaluator
+from openvocab.apis.finetuning import charts
+from openvocab.apis.finetuning.mistake_examples import gather_mistakes
+from openvocab.apis.finetuning.thresholds import LEAST_AP50, LEAST_F1, Predictions
+from openvocab.data.model_boxes import is_model_labelled
+from openvocab.data.table import AnnotationTable
 from openvocab.evaluation.metrics import Scores
-from openvocab.evaluation.mistakes import best_threshold, match
+from openvocab.evaluation.mistakes import Counts, Kind, Matches, confusion_matrix, count_by_class, is_object, match
 from openvocab.files import atomic_path, read_text
 
-_CROPS = 8
-_CROP_SIZE = 256
+_CLASSES_IN_MATRIX = 20
 
 
-class Outcome(NamedTuple):
-    """A model's detections on a dataset, and their scores."""
+class Comparison(NamedTuple):
+    """A dataset's scores. A model that started from scratch has no `before`."""
 
-    results: Results
-    scores: Scores
+    source: str
+    before: Scores | None
+    after: Scores
 
 
-def write_report(
-    path: Path,
-    facts: dict[str, Any],
-    work_dir: Path,
-    evaluators: Sequence[Evaluator],
-    before: Sequence[Outcome] | None,
-    after: Sequence[Outcome],
-) -> None:
-    """Write the scores, the learning curves and the worst mistakes as one HTML file.
+class Run(NamedTuple):
+    """A finished fine-tuning.
 
-    facts: the rows of the table at the top.
-    work_dir: has a log folder for each time that the run was started or resumed.
-    evaluators: of the validation data, and then of the second dataset if there is one.
-    before, after: the outcome for each of those. A model that started from scratch has no `before`.
+    folder: has a log folder for each time that the run was started or resumed.
+    model, data, mode: as the user gave them.
+    splits: a sentence on what was trained and validated on.
+    is_held_out: whether the validation images are others than those of `training`.
+    epochs, kept_epoch: how many were trained, and after which the kept model was validated.
+    is_default_length: whether the number of epochs was left to `finetune`.
+    validation, check: the scores on the validation data, and on the second dataset if there is one.
     """
-    dataset, results = evaluators[0].dataset, after[0].results
-    table, matches = dataset.table, match(dataset.table, results)
-    best = best_threshold(results.scores, matches)
-    missed = np.flatnonzero(matches.found_at < max(best["threshold"], 1e-9))
-    missed = missed[np.lexsort((-table.boxes[missed, 2:].prod(1), matches.found_at[missed]))][:_CROPS]
-    alarms = np.flatnonzero(matches.wrong & (results.scores >= best["threshold"]))
-    alarms = alarms[np.argsort(-results.scores[alarms])][:_CROPS]
-    owners = table.regions["image"].to_numpy()
 
-    template = jinja2.Template(read_text(Path(__file__).with_suffix(".html")), autoescape=True)
-    page = template.render(
-        facts=facts,
-        sources=[evaluator.dataset.table.source for evaluator in evaluators],
-        before=[outcome.scores for outcome in before or ()],
-        after=[outcome.scores for outcome in after],
-        best=best,
-        curves=_curves(logged_curves(work_dir)),
-        misses=[_crop(dataset, owners[at], table.boxes[at], table.labels[at], matches.found_at[at]) for at in missed],
-        alarms=[
-            _crop(dataset, results.rows[at], results.boxes[at], results.labels[at], results.scores[at]) for at in alarms
-        ],
+    folder: Path
+    model: str
+    data: str
+    mode: str
+    splits: str
+    training: AnnotationTable
+    is_held_out: bool
+    epochs: int
+    kept_epoch: int
+    is_default_length: bool
+    validation: Comparison
+    check: Comparison | None
+
+
+class _ClassRow(NamedTuple):
+    """before, after: the class's entries in `Scores.classes`, which are empty if it has none."""
+
+    label: int
+    name: str
+    training_boxes: int
+    counts: Counts
+    before: dict[str, Any]
+    after: dict[str, Any]
+
+
+class _Confusion(NamedTuple):
+    """names: of the classes that are shown. matrix: from `confusion_matrix`. is_whole: whether no class is left out."""
+
+    names: list[str]
+    matrix: list[list[int]]
+    is_whole: bool
+
+
+def write_report(path: Path, run: Run, predictions: Predictions) -> None:
+    """Write the verdict, the scores, the charts and the mistakes as one HTML file."""
+    dataset, results = predictions.dataset, predictions.results
+    table, matches = dataset.table, match(dataset.table, results)
+    by_class = count_by_class(table, results, matches)
+    rows = _class_rows(run, table, by_class)
+    on_found_objects = np.isin(matches.objects, matches.objects[matches.right])
+
+    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
+    environment.filters["base64"] = lambda content: base64.b64encode(content).decode()
+    page = environment.from_string(read_text(Path(__file__).with_suffix(".html"))).render(
+        run=run,
+        predictions=predictions,
+        least={"F1": LEAST_F1, "AP50": LEAST_AP50},
+        is_model_labelled=is_model_labelled(table),
+        total=Counts(*(each.sum() for each in by_class)),
+        classes=[row for row in rows if row.counts.objects],
+        unvalidated=[row for row in rows if not row.counts.objects],
+        confusion=_confusion(predictions, matches, rows),
+        mistakes=gather_mistakes(dataset, results, matches),
+        second_classes=(on_found_objects & (matches.kinds == Kind.WRONG_CLASS)).sum(),
+        charts=_charts(run, predictions),
     )
     with atomic_path(path) as partial:
         partial.write_text(page, encoding="utf-8")
 
 
-def logged_curves(work_dir: Path) -> dict[str, dict[int, float]]:
-    """Give each logged scalar's value by step, or by epoch for a metric, over all of a run's logs.
-
-    Where a run went back to a checkpoint, what it had logged after that is dropped.
-    """
-    curves: dict[str, dict[int, float]] = defaultdict(dict)
-    for path in sorted(work_dir.glob("*/vis_data/scalars.json")):
-        for line in read_text(path).splitlines():
-            try:
-                record = json.loads(line)
-            except json.JSONDecodeError:  # the run was killed while it wrote this
-                continue
-            step = record.pop("step")
-            for name, value in record.items():
-                curve = curves[name]
-                while curve and next(reversed(curve)) >= step:
-                    curve.popitem()
-                curve[step] = value
-    return curves
+def _class_rows(run: Run, table: AnnotationTable, by_class: Counts) -> list[_ClassRow]:
+    """Give a row for each class, the weakest first: by F1, then by AP, then by the number of mistakes."""
+    training = Counter(run.training.names[label] for label in run.training.labels[is_object(run.training)].tolist())
+    before, after = (
+        {entry["name"]: entry for entry in scores.classes} if scores else {}
+        for scores in (run.validation.before, run.validation.after)
+    )
+    rows = [
+        _ClassRow(label, name, training[name], Counts(*counts), before.get(name, {}), after.get(name, {}))
+        for label, (name, *counts) in enumerate(zip(table.names, *by_class, strict=True))
+    ]
+    return sorted(rows, key=lambda row: (row.counts.f1, row.after.get("AP", 0), -_mistake_count(row.counts)))
 
 
-def _curves(curves: dict[str, dict[int, float]]) -> str:
-    figure = Figure((10, 3), layout="constrained")
-    for axes, (unit, start) in zip(figure.subplots(1, 2), (("step", "loss_"), ("epoch", "AP")), strict=True):
-        for name, curve in curves.items():
-            if name.startswith(start) and name not in ("APs", "APm", "APl"):
-                axes.plot(list(curve), list(curve.values()), ".-", label=name)
-        axes.set(xlabel=unit, ylim=(0, None))
-        axes.legend()
-    figure.savefig(file := io.BytesIO(), format="png")
-    return base64.b64encode(file.getvalue()).decode()
+def _mistake_count(counts: Counts) -> int:
+    return int(counts.objects - counts.right + counts.wrong)
 
 
-def _crop(dataset: RegionTextDataset, row: int, box: np.ndarray, label: int, score: float) -> dict[str, Any]:
-    """Crop an xywh box with its surroundings."""
-    zoom = _CROP_SIZE / max(2 * box[2:].max(), 48)
-    shift = _CROP_SIZE / 2 - (box[:2] + box[2:] / 2) * zoom
-    matrix = np.column_stack([np.eye(2) * zoom, shift])
-    crop = cv2.warpAffine(dataset.read_image(int(row)), matrix, (_CROP_SIZE,) * 2, borderValue=(240,) * 3)
-    cv2.rectangle(crop, *(box.reshape(2, 2).cumsum(0) * zoom + shift).round().astype(int).tolist(), (0, 0, 255), 2)
-    jpeg = base64.b64encode(cv2.imencode(".jpg", crop)[1].tobytes()).decode()
-    return {"jpeg": jpeg, "name": dataset.table.names[label], "score": score, "file": dataset.path(int(row)).name}
+def _confusion(predictions: Predictions, matches: Matches, rows: list[_ClassRow]) -> _Confusion:
+    """Show the classes that have an object or a detection. Of many, show those with the most mistakes."""
+    table = predictions.dataset.table
+    present = [row for row in rows if row.counts.objects or row.counts.wrong]
+    worst = sorted(present, key=lambda row: -_mistake_count(row.counts))[:_CLASSES_IN_MATRIX]
+    shown = np.array(sorted(row.label for row in worst), int)
+    matrix = confusion_matrix(table, predictions.results, matches, shown)
+    return _Confusion([table.names[label] for label in shown], matrix.tolist(), len(worst) == len(present))
+
+
+def _charts(run: Run, predictions: Predictions) -> list[charts.Chart]:
+    logged, before = charts.logged_curves(run.folder), run.validation.before
+    drawn = [
+        charts.accuracy_chart(logged, before.metrics if before else None, run.kept_epoch),
+        charts.loss_chart(logged),
+    ]
+    if predictions.has_learned:
+        drawn.append(charts.threshold_chart(predictions.curve, predictions.threshold))
+    return drawn

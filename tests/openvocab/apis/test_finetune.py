@@ -1,5 +1,6 @@
 import json
 import signal
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -7,17 +8,15 @@ import pytest
 import torch
 
 from openvocab import Detector
-from openvocab.apis.finetuning import job
+from openvocab.apis.finetuning import job, thresholds
+from openvocab.apis.finetuning.charts import logged_curves
 from openvocab.apis.finetuning.job import choose_splits
-from openvocab.apis.finetuning.report import logged_curves
-from openvocab.apis.opening import open_torch_backend
 from openvocab.data.dataset import open_dataset
-from openvocab.data.results import Results
-from openvocab.data.table import AnnotationTable, Faults
 from openvocab.engine.train_loop import TrainLoop
 from openvocab.errors import UserError
 from openvocab.evaluation.evaluator import Evaluator
-from openvocab.evaluation.mistakes import best_threshold, match
+from openvocab.evaluation.mistakes import ThresholdCurve
+from openvocab.inference.predictor import Predictor
 from openvocab.models.loading import load_model
 from tests import datasets
 from tests.builders import assert_same_detections, random_image, save_lively, write_config, yolo_config
@@ -59,9 +58,7 @@ def test_other_prompts_give_identical_detections_afterwards(tmp_path, data, mode
 
     report = model.with_name("report.html").read_text()
     assert "<script>" not in report
-    assert all(
-        text in report for text in ("&lt;script&gt;", "Open-vocabulary accuracy kept", "data:image/jpeg", "--score-thr")
-    )
+    assert all(text in report for text in ("&lt;script&gt;", "Open-vocabulary accuracy kept", "data:image/jpeg"))
 
 
 def test_full_mode_trains_masks_and_its_config_repeats_the_run(tmp_path, data, cli, refused, monkeypatch):
@@ -76,17 +73,27 @@ def test_full_mode_trains_masks_and_its_config_repeats_the_run(tmp_path, data, c
     assert "inside the dataset" in refused("finetune", start, data, "--work-dir", data / "run")
 
 
-def test_the_report_has_the_final_models_outcome_from_a_single_pass(tmp_path, shapes, model_file, cli, monkeypatch):
-    passes, reports, detect = [], [], Evaluator.detect
-    monkeypatch.setattr(Evaluator, "detect", lambda *args, **kwargs: passes.append(1) or detect(*args, **kwargs))
+def test_the_report_has_the_final_models_outcome_from_a_single_pass(tmp_path, model_file, cli, monkeypatch):
+    passes, reports, detect = [], [], Predictor.detect
+    monkeypatch.setattr(Predictor, "detect", lambda *args, **kwargs: passes.append(1) or detect(*args, **kwargs))
     monkeypatch.setattr(job, "write_report", lambda *args: reports.append(args))
-    assert cli("finetune", model_file, shapes, "--epochs", 1, "--size", 64, "--work-dir", tmp_path)[0] == 0
-    assert len(passes) == 2  # before and after
-    *_, (evaluator,), _, (after,) = reports[0]
-    results = evaluator.detect_all(open_torch_backend(tmp_path / "model.safetensors"))
-    assert len(results.scores)
-    np.testing.assert_allclose(np.sort(after.results.scores), np.sort(results.scores), atol=1e-5)
-    assert after.scores.metrics == pytest.approx(evaluator.score([results]).metrics, abs=1e-4)
+    monkeypatch.setattr(thresholds, "LEAST_F1", 0)
+    monkeypatch.setattr(thresholds, "LEAST_AP50", 0)
+    monkeypatch.setattr(ThresholdCurve, "best_threshold", lambda _: 0.002)
+    start, tuned = tmp_path / "start.safetensors", tmp_path / "run/model.safetensors"
+    replace(load_model(model_file), class_thresholds={"cat": 0.9}).write(start)
+    data = datasets.write_json(
+        tmp_path / "set/a.json", datasets.detection(tmp_path / "set/images", ["cat", "ox"], count=3)
+    )
+    status, output, _ = cli("finetune", start, data, "--epochs", 1, "--size", 128, "--work-dir", tuned.parent)
+    assert (status, "threshold is 0.002" in output, len(passes)) == (0, True, 2)  # before and after
+    assert load_model(tuned).class_thresholds == {"cat": 0.002, "ox": 0.002}
+    _, run, predictions = reports[0]
+    detector, dataset = exact(tuned), predictions.dataset
+    predicted = np.concatenate([detector(dataset.path(row)).confidence for row in range(len(dataset))])
+    assert len(predicted)
+    np.testing.assert_allclose(np.sort(predictions.results.scores), np.sort(predicted), atol=1e-5)
+    assert run.validation.after.metrics == pytest.approx(json.loads(cli("evaluate", tuned, data)[1]), abs=1e-4)
 
 
 def script_validation(monkeypatch, aps):
@@ -174,18 +181,3 @@ def test_example_boxes_make_a_prompt_that_mixes_with_text_and_is_saved(tmp_path,
         exact(save_lively(tmp_path / "other.safetensors", yolo_config("v1")), prompts_file=path)
     with pytest.raises(UserError, match="example box is empty"):
         detector.learn_prompt("mine", [(image, [[60, 30, 20, 20]])])
-
-
-def test_the_best_threshold_counts_doubles_as_wrong_and_crowds_as_neither():
-    boxes = np.array([[0, 0, 10, 10], [20, 0, 10, 10], [40, 0, 10, 10], [60, 0, 40, 40]])
-    regions = {"image": [0] * 4, "label": [0] * 4, "box": boxes, "crowd": [0, 0, 0, 1]}
-    images = {"file": ["a", "b"], "width": [99, 99], "height": [99, 99]}
-    table = AnnotationTable.build("", "detection", {"name": ["a", "b"]}, images, regions, Faults())
-    scores = np.array([0.9, 0.8, 0.7, 0.6, 0.5, 0.4])
-    results = Results(np.array([0, 0, 0, 0, 0, 1]), np.array([0, 0, 0, 0, 1, 0]), scores, boxes[[0, 0, 3, 1, 2, 2]])
-    matches = match(table, results)
-    assert matches.wrong.tolist() == [False, True, False, False, True, True]
-    assert matches.found_at.tolist() == [0.9, 0.6, 0, np.inf]
-    assert best_threshold(scores, matches) == pytest.approx(
-        {"threshold": 0.6, "F1": 2 / 3, "precision": 2 / 3, "recall": 2 / 3}
-    )
