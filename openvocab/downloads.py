@@ -30,5 +30,6 @@ def fetching(what: str) -> Iterator[None]:
     except (OSError, RuntimeError, ValueError) as error:
         reason = str(error).strip().partition("\n")[0]
         raise UserError(
-            f"Could not load {what}: {reason}\nCheck the name and the network, or use a local copy."
+            f"Could not load {what}: {reason}\nCheck the name and the network, or use a local copy. "
+            "`openvocab models` lists other models."
         ) from error

@@ -4,6 +4,8 @@ import logging
 from functools import partial
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from openvocab.apis.detector import choose_vocabulary
 from openvocab.apis.opening import open_torch_backend
 from openvocab.apis.quantisation import Int8Accuracy, Quantiser
@@ -33,6 +35,7 @@ def export_model(
     size: int | None = None,
     static: int | None = None,
     raw: bool = False,
+    score_thr: float | None = None,
 ) -> tuple[list[Path], Int8Accuracy | None]:
     """Export a model. Gives the files written, and for INT8 what it costs in AP, if the dataset can tell.
 
@@ -44,6 +47,7 @@ def export_model(
     size: the input's long side; the model's own by default.
     static: the batch size of a graph whose shapes are all fixed. Without prompts, the model's classes are baked in.
     raw: whether a static graph gives every place's scores, and not the best candidates.
+    score_thr: the export's default for all classes, in place of the model's thresholds.
     """
     if images and not int8:
         raise UserError("--images is the folder of the dataset of --int8. Give both, or neither.")
@@ -53,6 +57,8 @@ def export_model(
     check_export_path(path, baked=vocabulary is not None or layout is not None, inputs=[model, prompts_file, int8])
     quantiser = Quantiser(int8, images) if int8 else None
     backend = open_torch_backend(model, "cpu")
+    if score_thr is not None:
+        backend.info.settings, backend.info.class_thresholds = replace(backend.info.settings, score_thr=score_thr), {}
     if layout:
         check_static(backend.network, layout)
         vocabulary = vocabulary or _own_vocabulary(backend)

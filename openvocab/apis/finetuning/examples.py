@@ -1,7 +1,7 @@
 """Example boxes as a prompt: the `prompts` mode on a tiny dataset, without a work folder, logs or validation."""
 
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -23,10 +23,19 @@ from openvocab.models.loading import load_model
 from openvocab.text.matching import match_prompts
 
 _STEPS, _BATCH_SIZE = 50, 2
+# Unmarked things count as background. A few steps along the gradient learn what the examples share with them, where
+# Adam's many learn to tell them apart.
+_FEW_STEPS, _STEP_LENGTH = 8, 0.4
 
 
 def learn_from_examples(
-    model: PathLike, name: str, examples: Sequence[tuple[np.ndarray, np.ndarray]], size: int, device: str | None
+    model: PathLike,
+    name: str,
+    examples: Sequence[tuple[np.ndarray, np.ndarray]],
+    size: int,
+    device: str | None,
+    exhaustive: bool = True,
+    on_progress: Callable[[float], None] = lambda share: None,
 ) -> list[float]:
     """Train the learned part of one prompt, and give it.
 
@@ -35,6 +44,8 @@ def learn_from_examples(
     examples: BGR images, each with its (N, 4) xyxy boxes.
     size: the input's long side.
     device: by default a GPU if there is one.
+    exhaustive: whether every such thing in the images has a box. If not, the others are to be found.
+    on_progress: is told the share of the steps that is done.
     """
     chosen = choose_device(device)
     with BUILDING:
@@ -42,7 +53,8 @@ def learn_from_examples(
         detector = replace(saved, config=with_learned(saved.config, [name])).build()
     detector.to(chosen, memory_format=torch.channels_last)
     detector.train_only(["learned."])
-    optimizer = torch.optim.Adam(detector.learned.parameters(), 2 * LEARNED_LR)
+    (table,), steps = detector.learned.parameters(), _STEPS if exhaustive else _FEW_STEPS
+    optimizer = torch.optim.Adam([table], 2 * LEARNED_LR) if exhaustive else torch.optim.SGD([table], _STEP_LENGTH)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0.01, _STEPS)
     dtype = choose_dtype("auto", chosen)
     if dtype == torch.float16:  # it would need a gradient scaler
@@ -54,14 +66,17 @@ def learn_from_examples(
         dataset, resize = _as_dataset(name, examples, Path(folder)), detector.settings.resize
         samples = TrainingSamples([dataset], size, augmentation, vocabulary_size=None, resize=resize)
         detector.train().prepare_training(samples.vocabulary.prompts, chosen)
-        batches = BatchPlan(len(samples), _BATCH_SIZE, _BATCH_SIZE, 1, 0).batches(0, 0, 0, _STEPS)
-        for _, keys in zip(range(_STEPS), batches, strict=False):
+        batches = BatchPlan(len(samples), _BATCH_SIZE, _BATCH_SIZE, 1, 0).batches(0, 0, 0, steps)
+        for step, keys in zip(range(steps), batches, strict=False):
             with autocast(chosen, dtype):
                 losses = detector(detector.to_device(collate([samples[key] for key in keys], None)))
             optimizer.zero_grad()
             torch.stack(list(losses.values())).sum().backward()
+            if not exhaustive and table.grad is not None:
+                table.grad = torch.nn.functional.normalize(table.grad, dim=1)
             optimizer.step()
             schedule.step()
+            on_progress((step + 1) / steps)
     rows = detector.learned.rows()
     return rows[match_prompts([name], rows, detector.text_encoder.embed)[name]]
 
