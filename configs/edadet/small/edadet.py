@@ -3,10 +3,11 @@
 _base_ = "../../_base_/edadet.py"
 model = dict(
     input_size=512,
+    resize="stretch",  # that DETR has never seen padding, and misplaces its boxes with it
     objectness_power=3,
     text_encoder=dict(templates="imagenet-7"),
     proposer=dict(_delete_=True, type="PublicDetrProposer"),
-    classifier=dict(stride=16, labels=3),
+    classifier=dict(stride=16, labels=8),
 )
 trainable, feature_cache = "classifier.", "work_dirs/features"
 train_dataloader = dict(

@@ -1,0 +1,2 @@
+_base_ = "edadet.py"
+model = dict(classifier=dict(clip_weight=0, global_weight=0, top=196))

@@ -1,0 +1,2 @@
+_base_ = "edadet.py"
+model = dict(classifier=dict(stages=[2, 4, 5]))

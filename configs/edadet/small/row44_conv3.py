@@ -1,0 +1,2 @@
+_base_ = "edadet.py"
+model = dict(classifier=dict(stages=[3, 4, 5]))
