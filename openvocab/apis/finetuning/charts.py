@@ -103,6 +103,7 @@ def _plot_by_epoch(axes: Axes, curves: Curves) -> None:
 
 def _finish(axes: Axes) -> Chart:
     axes.legend(fontsize="small")
+    assert isinstance(axes.figure, Figure)
     with mpl.rc_context({"svg.fonttype": "none"}):  # text stays text
-        axes.get_figure(root=True).savefig(file := io.BytesIO(), format="svg", metadata={"Date": None})
+        axes.figure.savefig(file := io.BytesIO(), format="svg", metadata={"Date": None})
     return Chart(axes.get_title(), file.getvalue())

@@ -151,6 +151,7 @@ def finetune(
         splits=note,
         training=training.table,
         is_held_out=splits["val"] != splits["train"],
+        validates_on_part="part" in splits["val"],
         epochs=trained.epochs,
         kept_epoch=trained.kept_epoch,
         is_default_length=request.epochs is None,

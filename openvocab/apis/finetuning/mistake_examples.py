@@ -11,7 +11,7 @@ from openvocab.evaluation.comparison import draw_close_ups
 from openvocab.evaluation.mistakes import NO_OBJECT, Kind, Matches, undetected_objects
 
 _EXAMPLES = 6  # of each kind
-_SIDE = 256
+_SIDE = 192  # about what a phone gives it, so that the labels keep their size
 
 
 class Example(NamedTuple):

@@ -35,6 +35,7 @@ class Run(NamedTuple):
     model, data, mode: as the user gave them.
     splits: a sentence on what was trained and validated on.
     is_held_out: whether the validation images are others than those of `training`.
+    validates_on_part: whether they were taken out of the training split.
     epochs, kept_epoch: how many were trained, and after which the kept model was validated.
     is_default_length: whether the number of epochs was left to `finetune`.
     validation, check: the scores on the validation data, and on the second dataset if there is one.
@@ -47,6 +48,7 @@ class Run(NamedTuple):
     splits: str
     training: AnnotationTable
     is_held_out: bool
+    validates_on_part: bool
     epochs: int
     kept_epoch: int
     is_default_length: bool

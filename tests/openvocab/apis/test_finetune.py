@@ -37,7 +37,8 @@ def exact(model, prompts=None, **options):
 
 @pytest.mark.parametrize("modes", [["prompts"], ["extend", "extend"]])
 def test_other_prompts_give_identical_detections_afterwards(tmp_path, data, model_file, shapes, cli, modes):
-    before, model = sorted(data.rglob("*")), model_file
+    before, model = sorted(data.rglob("*")), tmp_path / "start.safetensors"
+    replace(load_model(model_file), class_thresholds={"red bus": 0.9}).write(model)
     for number, mode in enumerate(modes):
         options = ["--mode", mode, "--epochs", 2, "--work-dir", tmp_path / str(number), "--check", shapes]
         status, _, errors = cli("finetune", model, data, *options)
@@ -45,6 +46,7 @@ def test_other_prompts_give_identical_detections_afterwards(tmp_path, data, mode
         model = tmp_path / f"{number}/model.safetensors"
     assert sorted(data.rglob("*")) == before
     assert exact(model).names == ["cat", "dog", "red bus", *NAMES]
+    assert load_model(model).class_thresholds["red bus"] == 0.9
     for engine in ("torch", "auto"):
         old, new = (Detector(each, ["cat", "dog"], engine=engine)(IMAGE) for each in (model_file, model))
         assert_same_detections(new, old, pixels=0, score=0)

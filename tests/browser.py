@@ -1,0 +1,17 @@
+"""Headless Chromium, for the tests of pages."""
+
+import os
+import shutil
+from contextlib import contextmanager
+
+import pytest
+from playwright.sync_api import sync_playwright
+
+
+@contextmanager
+def open_page(**options):
+    """Give a new page with Playwright's `options`. Without Chromium the test is skipped, or fails in CI."""
+    if not (chromium := shutil.which("chromium")):
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("chromium is not installed")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium).new_page(**options)
