@@ -57,7 +57,7 @@ def pooling(photo):
 
 def training_memory():
     """Measure a step in fp32, with 100 objects an image, as the growth of the peak resident memory."""
-    config = read_config("configs/edadet/lvis/edadet.py").model
+    config = read_config("configs/edadet/lvis/edadet_plus.py").model
     config.text_encoder = {"type": "HashTextEncoder", "dim": 1024}
     with tempfile.TemporaryDirectory() as root:
         write_images(Path(root), 2)

@@ -12,6 +12,7 @@ from edadet.classifier import Classifier, Semantics, unit
 from edadet.dense_clip import ImageTower
 from edadet.pooling import TopKPooling
 from edadet.proposals import Proposals, Proposer
+from openvocab.errors import UserError
 
 
 def global_alignment_loss(local: Tensor, whole: Tensor) -> Tensor:
@@ -29,7 +30,8 @@ def dense_alignment_loss(local: Tensor, dense: Tensor) -> Tensor:
     local: (B, D, h, w) unit features.
     dense: (B, D, h', w') CLIP's. Each is compared with the mean of the features that it covers.
     """
-    return (unit(functional.adaptive_avg_pool2d(local, dense.shape[2:])) - dense).abs().sum(1).mean()
+    pooled = functional.adaptive_avg_pool2d(local, (dense.shape[2], dense.shape[3]))
+    return (unit(pooled) - dense).abs().sum(1).mean()
 
 
 class EarlyFeatures(nn.Module):
@@ -47,6 +49,8 @@ class EarlyFeatures(nn.Module):
         self, channels: Sequence[int], stages: Sequence[int], hidden: int, width: int, stride: int = 8
     ) -> None:
         super().__init__()
+        if stride not in STRIDES[1:] or not stages or not set(stages) <= {2, 3, 4, 5}:
+            raise UserError(f"`stages` are from 2 to 5, and `stride` is 8, 16 or 32. They are {stages} and {stride}.")
         self.indices, self.level = [stage - 2 for stage in stages], STRIDES.index(stride)
         self.projections = nn.ModuleList(
             nn.Sequential(nn.Conv2d(channels[index], hidden, 1, bias=False), nn.GroupNorm(hidden // 8, hidden))
@@ -54,16 +58,13 @@ class EarlyFeatures(nn.Module):
         )
         self.widen = nn.Conv2d(hidden, width, 1)
 
-    def fuse(self, stages: Sequence[Tensor]) -> Tensor:
+    def forward(self, stages: Sequence[Tensor]) -> Tensor:
+        """Map the backbone's four stages to (B, width, H / stride, W / stride)."""
         size, parts = stages[self.level].shape[2:], []
         for index, project in zip(self.indices, self.projections, strict=True):
             x = project(functional.avg_pool2d(stages[index], max(1, int(stages[index].shape[2]) // int(size[0]))))
             parts.append(functional.interpolate(x, size, mode="bilinear") if index > self.level else x)
-        return sum(parts[1:], parts[0])
-
-    def forward(self, stages: Sequence[Tensor]) -> Tensor:
-        """Map the backbone's four stages to (B, width, H / stride, W / stride)."""
-        return self.widen(self.fuse(stages).relu())
+        return self.widen(sum(parts[1:], parts[0]).relu())
 
 
 @MODELS.register_module()

@@ -25,6 +25,11 @@ CHAINS = {
         ("edadet/coco/novel_labels.py", "work_dirs/coco_edadet/model.safetensors"),
         ("edadet/coco/self_training.py", None),
     ],
+    "small": [
+        ("edadet/small/edadet.py", None),
+        ("edadet/small/novel_labels.py", "work_dirs/small_edadet/model.safetensors"),
+        ("edadet/small/self_training.py", None),
+    ],
     "lvis": [("edadet/lvis/detr.py", None), ("edadet/lvis/edadet.py", None)],
 }
 CHAINED = {name for chain in CHAINS.values() for name, _ in chain}
@@ -78,6 +83,8 @@ def shorten(config):
 def small_config(name):
     config = jobs.read_config(CONFIGS / name, ["log_level=WARNING"])
     shrink(config.model, name)
+    if config.get("feature_cache") and config.model.classifier.get("own_layers"):
+        config.feature_cache = None  # it serves those layers only with the public DETR
     return config
 
 

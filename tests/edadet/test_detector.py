@@ -85,7 +85,8 @@ def test_a_step_has_the_same_gradient_however_it_is_split_into_batches(extra_thr
         assert (gradient(size) - whole).norm() < 1e-3 * whole.norm()
 
 
-def test_no_novel_name_box_or_embedding_reaches_strict_training(tmp_path, shapes, monkeypatch):
+@pytest.mark.parametrize("variant", ["edadet", "edadet_plus"])
+def test_no_novel_name_box_or_embedding_reaches_strict_training(tmp_path, shapes, monkeypatch, variant):
     """A run on a file with the novel classes ends in the very weights of one on a file without them."""
     base, novel = class_list("ov_coco_base")[:2], ["cat", "dog"]
     whole = datasets.detection(tmp_path / "images", [novel[0], *base, novel[1]])
@@ -99,12 +100,15 @@ def test_no_novel_name_box_or_embedding_reaches_strict_training(tmp_path, shapes
     monkeypatch.setattr(HashTextEncoder, "prepare_training", lambda *a: embedded.extend(a[1]) or prepare(*a))
     states = []
     for name, content in (("whole", whole), ("stripped", stripped)):
-        config = jobs.read_config(write_config(tmp_path, shapes, base="edadet/coco/edadet.py"))
+        config = jobs.read_config(write_config(tmp_path, shapes, base=f"edadet/coco/{variant}.py"))
         path = datasets.write_json(tmp_path / f"{name}.json", content)
         config.train_dataloader.dataset.update(annotations=str(path), images=str(tmp_path / "images"), model_boxes=[])
         config.update(load_from=None, val_cfg=None, val_dataloader=None, val_evaluator=None)
-        config.model, config.train_dataloader.num_workers = edadet_config(), 0
-        states.append(jobs.train(config, tmp_path / name).detector.state_dict())
+        config.model = edadet_config(config.model.classifier.to_dict() | {"hidden": 16})
+        config.train_dataloader.num_workers = 0
+        runner = jobs.train(config, tmp_path / name)
+        assert ("train/loss_dense" in runner.message_hub.log_scalars) == (variant == "edadet_plus")
+        states.append(runner.detector.state_dict())
     assert set(embedded) == {"", *base}
     torch.testing.assert_close(*states, rtol=0, atol=0)
 

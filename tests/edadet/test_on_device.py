@@ -15,8 +15,9 @@ from tests.rehearsal import DeviceTensor, Rehearsal, replayed_dense_path
 PROMPTS = ["cat", "dog"]
 TARGETS = [[0, 1, 10, 10, 40, 50], [1, 0, 30, 5, 60, 45], [1, -1, 0, 50, 20, 60]]
 WITH_EXTRAS = edadet_config()["proposer"] | {"loss": {"extra_thr": 0.01}}
+PLUS = edadet_config()["classifier"] | {"stages": (2, 3, 4, 5), "dense_weight": 4}
 CONFIGS = {
-    "dense": edadet_config(masks=True, proposer=WITH_EXTRAS),
+    "dense": edadet_config(PLUS, masks=True, proposer=WITH_EXTRAS),
     "object": edadet_config({"type": "ObjectClassifier", "own_layers": 2, "labels": 2}),
     "agnostic": edadet_config() | {"classifier": None},
     "public": edadet_config(proposer={"type": "PublicDetrProposer"}),

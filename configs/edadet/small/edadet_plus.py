@@ -1,0 +1,3 @@
+# Ours, not the paper's: row 4.2 with dense alignment to CLIP's map, and an equal share for that map in Eq. 4.
+_base_ = "edadet.py"
+model = dict(classifier=dict(dense_weight=4, clip_weight=0.5))
