@@ -3,7 +3,7 @@ from pathlib import Path
 from setuptools import find_packages, setup
 
 OPENVINO = ["openvino>=2026.0", "nncf>=3.0"]
-DEMO = ["gradio>=6"]  # `launch` takes the theme
+DEMO = ["starlette>=1.6", "uvicorn>=0.30"]  # Starlette's `max_body_size`
 TRACK = ["trackers>=2.6,<3"]  # media/tracking.py reads its list of tracks
 CHECKS = [
     "pytest",
@@ -36,6 +36,7 @@ setup(
     package_data={
         "openvocab.configs": ["**/*.py"],
         "openvocab.class_lists": ["*.txt"],
+        "openvocab.apis.demo": ["page/*"],
         "openvocab.apis.finetuning": ["*.html"],
     },
     install_requires=[

@@ -7,12 +7,12 @@ from types import ModuleType
 
 from openvocab.errors import UserError
 
-_EXTRAS = {"openvino": "openvino", "nncf": "openvino", "gradio": "demo", "trackers": "track"}
+_EXTRAS = {"openvino": "openvino", "nncf": "openvino", "starlette": "demo", "uvicorn": "demo", "trackers": "track"}
 
 
 def import_quietly(module: str) -> ModuleType:
     """Import a module with its usage reports off, for this process only. A missing extra is a UserError."""
-    for name, value in {"ORT_DISABLE_TELEMETRY": "1", "NNCF_CI": "1", "GRADIO_ANALYTICS_ENABLED": "False"}.items():
+    for name, value in {"ORT_DISABLE_TELEMETRY": "1", "NNCF_CI": "1"}.items():
         os.environ.setdefault(name, value)
     # OpenVINO reports its own import, unless importing its reporter fails.
     sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]

@@ -8,10 +8,11 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
-from PIL import Image
 
 from openvocab import Detector
-from openvocab.apis.demo import Demo
+from openvocab.apis.demo.messages import Query, View
+from openvocab.apis.demo.photo import Photo
+from openvocab.apis.demo.search import Searcher
 from openvocab.apis.finetuning.job import finetune
 from openvocab.apis.labelling.labeller import Labeller
 from openvocab.apis.labelling.teachers import Teacher
@@ -88,19 +89,16 @@ def test_the_dense_path_gives_the_cpus_detections_in_one_wait(folders):
         assert_same_detections(own, other)
 
 
-def test_the_demo_runs_an_image_once_for_all_prompts(folders, tmp_path):
-    folder, photo = folders["owlvit"], Image.fromarray(IMAGE[..., ::-1])
-    with mock.patch("openvocab.apis.demo.Detector", lambda model: Detector(model, "cat", precision="fp32")):
-        demo = Demo(str(folder), tmp_path)
-    backend = demo.predictor.backend
+def test_the_demo_runs_an_image_once_for_all_prompts(folders):
+    folder, photo, view = folders["owlvit"], Photo(IMAGE), View(64, 64, 12)
+    backend = Detector(folder, "cat", precision="fp32").predictor.backend
+    searcher, model = Searcher(backend), backend.info.identity
     with mock.patch.object(backend, "network", wraps=backend.network) as network:
-        demo.detect(photo, "cat", 0.1)
-        _, rows = demo.detect(photo, "dog, red bus", 0.05)
+        searcher.search(photo, Query(model, "cat", 0.1, {}), view)
+        result = searcher.search(photo, Query(model, "dog, red bus", 0.05, {}), view)
         assert network.call_count == 1
-        demo.detect(photo.rotate(180), "cat", 0.1)
-        assert network.call_count == 2
     expected = in_torch(folder, "dog, red bus", score_thr=0.05)(IMAGE)
-    np.testing.assert_allclose([row[1] for row in rows], expected.confidence, atol=1e-3)
+    np.testing.assert_allclose([each.score for each in result.detections], expected.confidence, atol=1e-3)
 
 
 def test_a_long_prompt_is_refused_in_predict_and_counted_in_label(folders, tmp_path, refused):

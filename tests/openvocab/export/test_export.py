@@ -84,6 +84,6 @@ def test_int8_prints_the_ap_before_and_after(tmp_path, model_file, shapes, cli):
 
 def test_a_missing_extra_says_what_to_install(tmp_path, model_file, refused, monkeypatch):
     monkeypatch.setitem(sys.modules, "openvino", None)
-    monkeypatch.setitem(sys.modules, "gradio", None)
+    monkeypatch.setitem(sys.modules, "uvicorn", None)
     assert "pip install 'openvocab[openvino]'" in refused("export", model_file, "--out", tmp_path / "a.xml")
     assert "pip install 'openvocab[demo]'" in refused("demo", model_file)
