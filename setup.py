@@ -21,7 +21,7 @@ CHECKS = [
 
 setup(
     name="openvocab",
-    version="0.1.0",
+    version="0.2.0",
     description="Open-vocabulary object detection: YOLO-World, EdaDet and OWL-ViT on OpenMMLab",
     long_description=Path("README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
