@@ -15,6 +15,7 @@ CHECKS = [
     "lvis==0.5.3",
     "tensorboard",
     "playwright",
+    "markdown-it-py",
     "ncnn",
     "pnnx",
 ]
