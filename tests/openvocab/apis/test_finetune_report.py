@@ -214,5 +214,6 @@ def test_a_thousand_classes_leave_the_page_short(tmp_path, page):
     assert [row[0] for row in cells(page, "#classes")][:31] == [f"class {at}" for at in (*range(870, 900), 0)]
     assert (len(cells(page, "#classes")), page.locator("#unvalidated .name").count()) == (900, 100)
     assert len(cells(page, "#confusion")) == 22
+    assert page.locator("#confusion td").last.bounding_box()["x"] < PHONE["width"]  # "Not detected" stays in view
     assert page.evaluate("document.body.scrollHeight") < 10 * PHONE["height"]
     assert (tmp_path / "report.html").stat().st_size < 1e6
