@@ -52,11 +52,13 @@ def write_checkpoint(path: Path, checkpoint: dict[str, Any]) -> None:
 
 
 def read_checkpoint(path: Path) -> dict[str, Any]:
-    """Read one of our training checkpoints."""
+    """Read one of our training checkpoints, and bring it to the current version."""
     checkpoint = read_pickle(path)
     if not isinstance(checkpoint, dict) or not {"openvocab", "optimizer"} <= checkpoint.keys():
         raise UserError(f"{path} is no training checkpoint of openvocab. To start from its weights, set `load_from`.")
     SavedModel.described(checkpoint["openvocab"], {}, path)
+    if checkpoint["openvocab"]["format_version"] == 1:  # it has no record of the run's settings
+        checkpoint["meta"].setdefault("run", {})
     return checkpoint
 
 

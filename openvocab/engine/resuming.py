@@ -58,7 +58,7 @@ def _annotations_digest(runner: Runner) -> str:
 def check_same_run(runner: Runner, checkpoint: dict[str, Any]) -> list[str]:
     """Refuse the changes that cannot take effect in mid-run, and describe the others for the log."""
     meta, now = checkpoint["meta"], runner.run_record
-    before = now | meta.get("run", {})  # 0.1.0 recorded only what is compared by itself below
+    before = now | meta["run"]  # what a checkpoint did not record counts as unchanged
     earlier_classes, classes = checkpoint["openvocab"]["classes"], runner.saved_model({}).classes
     seed = runner.cfg.get("randomness", {}).get("seed")
     changed = {
@@ -82,7 +82,7 @@ def check_same_run(runner: Runner, checkpoint: dict[str, Any]) -> list[str]:
     if refused := [text for text, applies in refusals.items() if applies]:
         raise UserError(f"A resumed run cannot change {refused[0]}. {_UNDO}")
     lines = [f"Changed {text}" for text in changed.values()]
-    if "run" not in meta:
+    if not meta["run"]:
         lines.append("The checkpoint has no record of its settings. The config's apply from here on.")
     is_mid_epoch = meta["iter"] % meta["steps_an_epoch"] != 0
     if is_mid_epoch and any(f"train_dataloader.{key}" in changed for key in _CHANGE_THE_ORDER):
@@ -112,7 +112,7 @@ def _restore_moments(runner: Runner, checkpoint: dict[str, Any]) -> None:
     """Load each parameter's optimizer state. The groups, with their rates and decays, stay the config's."""
     saved, own = checkpoint["optimizer"], runner.optim_wrapper.state_dict()
     names = runner.run_record["parameters"]
-    if "run" in checkpoint["meta"]:
+    if checkpoint["meta"]["run"]:
         positions = {name: position for position, name in enumerate(checkpoint["meta"]["run"]["parameters"])}
     else:  # without names, only equal groups say which state is whose
         sizes = [[len(group["params"]) for group in each["param_groups"]] for each in (saved, own)]

@@ -16,14 +16,22 @@ from openvocab.models.base import OpenVocabularyDetector
 from openvocab.models.building import build_detector, check_parts, load_state, storable
 from openvocab.plugins import register_parts
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # of model files and of training checkpoints, which hold the same description
 
 
 class _Description(msgspec.Struct):
     model: dict[str, Any]
     classes: list[str]
     prompts: list[str]
-    class_thresholds: dict[str, Score] = {}
+    class_thresholds: dict[str, Score]
+
+
+def _migrated(description: dict[str, Any]) -> dict[str, Any]:
+    """Bring a stored description to the current version.
+
+    Version 1 has no class thresholds. Its config needs no change: each newer key defaults to what version 1 did.
+    """
+    return {"class_thresholds": {}} | description if description["format_version"] == 1 else description
 
 
 @dataclass
@@ -53,7 +61,7 @@ class SavedModel:
         """
         try:
             check_format_version(source, description["format_version"], FORMAT_VERSION)
-            fields = msgspec.convert(description, _Description)
+            fields = msgspec.convert(_migrated(description), _Description)
             register_parts()
             check_parts(fields.model, source)
         except (KeyError, TypeError, msgspec.ValidationError, RecursionError) as error:
