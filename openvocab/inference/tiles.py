@@ -71,17 +71,16 @@ def merge_views(
     objects = _Grouping(views, windows, scores, classes).objects()
     best, boxes = np.array([each.best for each in objects]), np.array([each.box for each in objects], np.float32)
     kept = suppress_on_host(boxes, scores[best], classes[best], nms_iou)[:limit]
-    masks = None
-    if views[0].masks is not None:
-        masks = _merged_masks(views, windows, [objects[at].pieces for at in kept], boxes[kept])
-    return ImageDetections(boxes[kept], scores[best[kept]], labels[best[kept]], masks)
+    pieces = [objects[at].pieces for at in kept]
+    masks = None if views[0].masks is None else _merged_masks(views, windows, pieces, boxes[kept])
+    return ImageDetections(boxes[kept], scores[best[kept]], labels[[own[0] for own in pieces]], masks)
 
 
 class _Object(NamedTuple):
     """Detections of one object, by their rows among those of all views.
 
-    best: the one that gives the score and the class.
-    pieces: those whose union is the object.
+    best: the one that gives the score.
+    pieces: those whose union is the object. The first gives the class, since a cut part may look like another.
     box: (4,) around the pieces.
     """
 

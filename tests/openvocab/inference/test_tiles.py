@@ -118,6 +118,13 @@ def test_only_a_confident_detection_completes_a_cut_one(whole_score, right):
     assert (found.boxes.tolist(), found.scores.tolist()) == ([[60, 10, right, 50]], pytest.approx([0.9]))
 
 
+def test_the_whole_object_and_not_its_cut_part_gives_the_class():
+    whole = ImageDetections(np.float32([(60, 10, 150, 50)]), np.float32([0.8]), np.array([0]))
+    part = ImageDetections(np.float32([(60, 10, 100, 50)]), np.float32([0.9]), np.array([1]))
+    found = merge_views([whole, part], np.array([(0, 0, 200, 100), (0, 0, 100, 100)]), 0.7, True, None)
+    assert (found.boxes.tolist(), found.labels.tolist()) == ([[60, 10, 150, 50]], [0])
+
+
 @pytest.mark.parametrize("size", [(129, 128), (1000, 40), (333, 777)])
 def test_tiles_cover_the_image_and_overlap(size):
     windows = Tiles.cover(np.empty((*size[::-1], 3)), SIZE).windows
