@@ -79,7 +79,7 @@ class JsonLinesWriter:
 
 
 class CsvWriter:
-    """Writes a header, and a row for each detection, without its mask.
+    """Writes a header with the first frame, and a row for each detection, without its mask.
 
     texts: the names of all classes and sources. Excel reads those beyond ASCII only after a byte order mark.
     tracks: whether there is a column for the track.
@@ -87,9 +87,8 @@ class CsvWriter:
 
     def __init__(self, file: BinaryIO, texts: Iterable[str], tracks: bool) -> None:
         self._file = file
-        if not all(text.isascii() for text in texts):
-            file.write(codecs.BOM_UTF8)
-        self._write_rows([[*_COLUMNS, "track"] if tracks else _COLUMNS])
+        mark = b"" if all(text.isascii() for text in texts) else codecs.BOM_UTF8
+        self._unwritten_header = mark + _as_csv([[*_COLUMNS, "track"] if tracks else _COLUMNS])
 
     def write(self, record: FrameRecord) -> None:
         frame = [as_text_cell(record["source"]), record["frame"], record["width"], record["height"]]
@@ -97,13 +96,15 @@ class CsvWriter:
         for each in record["detections"]:
             track = [each["track"]] if "track" in each else []
             rows.append([*frame, each["label"], as_text_cell(each["prompt"]), each["score"], *each["box"], *track])
-        self._write_rows(rows)
-
-    def _write_rows(self, rows: Iterable[Iterable[object]]) -> None:
-        text = io.StringIO()
-        csv.writer(text, quoting=csv.QUOTE_NONNUMERIC).writerows(rows)
-        self._file.write(text.getvalue().encode(errors="backslashreplace"))
+        self._file.write(self._unwritten_header + _as_csv(rows))
         self._file.flush()
+        self._unwritten_header = b""
+
+
+def _as_csv(rows: Iterable[Iterable[object]]) -> bytes:
+    text = io.StringIO()
+    csv.writer(text, quoting=csv.QUOTE_NONNUMERIC).writerows(rows)
+    return text.getvalue().encode(errors="backslashreplace")
 
 
 def as_text_cell(text: str) -> str:

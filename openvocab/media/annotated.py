@@ -31,33 +31,36 @@ class AnnotatedMediaWriter:
         folder.mkdir(parents=True, exist_ok=True)
         self._video = ExitStack()
         self._video_source: Source | None = None
+        self._video_path = folder
         self._write_frame: Callable[[Frame], None] | None = None
 
-    def add(self, source: Source, frame: Frame) -> None:
-        """Write an annotated image, or a video's next frame. A video ends when the next one starts."""
+    def add(self, source: Source, frame: Frame) -> Path:
+        """Write an annotated image, or a video's next frame, and give its path. A video ends when the next starts."""
         if not source.is_video:
-            self.add_image(source, frame.image)
-            return
+            return self.add_image(source, frame.image)
         if source is not self._video_source:
             self._start_video(source, frame)
         if self._write_frame:
             with self._noting_faults(), self._video.pop_all() as video:  # an error removes the partial file
                 self._write_frame(frame)
                 self._video = video.pop_all()
+        return self._video_path
 
-    def add_image(self, source: Source, image: np.ndarray, tag: str = "") -> None:
-        """Write an image that is named after the source, with `tag` after its stem."""
+    def add_image(self, source: Source, image: np.ndarray, tag: str = "") -> Path:
+        """Write an image that is named after the source, with `tag` after its stem, and give its path."""
+        path = self._free_path(source, tag)
         with self._noting_faults():
-            write_image(self._free_path(source, tag), image)
+            write_image(path, image)
+        return path
 
     def _start_video(self, source: Source, first: Frame) -> None:
         from openvocab.media.video_writing import writing_video  # images need no PyAV
 
         with self._noting_faults():
             self._video.close()
-        self._video_source, self._write_frame = source, None
+        self._video_source, self._video_path, self._write_frame = source, self._free_path(source), None
         with self._noting_faults():
-            self._write_frame = self._video.enter_context(writing_video(self._free_path(source), first)).write
+            self._write_frame = self._video.enter_context(writing_video(self._video_path, first)).write
             self._video.callback(self._forget_video)
 
     def _forget_video(self) -> None:

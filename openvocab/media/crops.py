@@ -25,9 +25,13 @@ class CropWriter:
         self.faults: list[UnwritableImage] = []
         self._folder, self._class_folders = folder, _distinct_folder_names(names)
 
-    def add(self, source: Source, frame: Frame, found: ImageDetections) -> None:
-        """Write STEM_INDEX for an image's detections, and STEM_FRAME_INDEX for a video's, with _idTRACK if known."""
-        stem = f"{source.file_name.stem}_{frame.number:06}" if source.is_video else source.file_name.stem
+    def add(self, source: Source, frame: Frame, found: ImageDetections, stem: str) -> None:
+        """Write STEM_INDEX for an image's detections, and STEM_FRAME_INDEX for a video's, with _idTRACK if known.
+
+        stem: that of the source's annotated copy, which tells sources of one name apart.
+        """
+        if source.is_video:
+            stem = f"{stem}_{frame.number:06}"
         for index, (box, label) in enumerate(zip(found.boxes, found.labels.tolist(), strict=True)):
             track = "" if found.tracks is None or found.tracks[index] == NO_TRACK else f"_id{found.tracks[index]}"
             path = self._folder / self._class_folders[label] / f"{stem}_{index}{track}{saved_image_suffix(source)}"

@@ -2,6 +2,7 @@
 
 from itertools import product
 
+import cv2
 import numpy as np
 import pytest
 import torch
@@ -117,6 +118,13 @@ def test_the_default_backend_is_a_converted_graph_with_pytorch_s_detections(ense
                 assert_same_detections(found, wanted, score=1e-4)
             detector.predictor.score_thr = 1
             assert len(detector(IMAGES[0])) == 0
+
+
+def test_class_maps_are_saved_where_the_default_backend_would_be_a_graph(ensemble_file, tmp_path, cli):
+    cv2.imwrite(tmp_path / "a.png", IMAGES[0])
+    options = ["--prompts", "cat", "--tile", 96, "--maps", "--save-dir", tmp_path / "out"]
+    assert cli("predict", ensemble_file, tmp_path / "a.png", *options)[0] == 0
+    assert cv2.imread(tmp_path / "out/a.map.png").shape == IMAGES[0].shape
 
 
 @pytest.mark.slow

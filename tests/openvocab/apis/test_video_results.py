@@ -105,13 +105,25 @@ def test_crops_are_the_boxes_undrawn_pixels(model, tmp_path, cli):
     assert len(list(tmp_path.glob("out/crops/*/*"))) == 3 * 12
 
 
+def test_crops_of_two_sources_of_one_name_are_told_apart(model, tmp_path, cli):
+    (tmp_path / "b").mkdir()
+    cv2.imwrite("a.png", random_image(64, 64))
+    cv2.imwrite("b/a.png", random_image(64, 64, 1))
+    output = cli("predict", model, "a.png", "b/a.png", "--save-dir", "out", "--save-crops", *FEW)[1]
+    assert set(tmp_path.glob("out/crops/*/*")) == {
+        tmp_path / "out/crops" / found["prompt"] / f"{stem}_{index}.png"
+        for stem, each in zip(["a", "a-2"], records_of(output), strict=True)
+        for index, found in enumerate(each["detections"])
+    }
+
+
 def test_any_class_name_gets_a_folder_of_its_own_inside(tmp_path):
     names = ["../up", "/root", "..", "a/b", "a:b", "Cat", "cat", "NUL", "狗" * 200]
     boxes = np.tile(np.float32([8, 8, 8, 8]), (len(names), 1))  # without area, in the last corner
     writer = CropWriter(tmp_path / "crops", names)
     for _ in range(2):
         found = ImageDetections(boxes, np.ones(len(names)), np.arange(len(names)))
-        writer.add(Source("a.jpg"), Frame(random_image(8, 8)), found)
+        writer.add(Source("a.jpg"), Frame(random_image(8, 8)), found, "a")
     folders = {"_._up", "_root", "__", "a_b", "a_b-2", "Cat", "cat-2", "_NUL", "狗" * 40}
     assert {path.name for path in (tmp_path / "crops").iterdir()} == folders
     assert len(list(tmp_path.glob("crops/*/a_*.jpg"))) == 2 * len(names)
@@ -124,6 +136,9 @@ def test_mistakes(model, tmp_path, refused, monkeypatch):
     assert "--every is 0" in refused("predict", model, "clip.mp4", "--every", 0)
     assert "--every needs a video" in refused("predict", model, "=1+1.png", "--every", 2)
     assert "--track needs a video" in refused("predict", model, "=1+1.png", "--track")
+    assert "--maps needs images" in refused("predict", model, "clip.mp4", "--maps", "--save-dir", "out")
+    with (tmp_path / "=1+1.png").open("rb") as file, pytest.raises(UserError, match="Give its bytes"):
+        Detector(model)(file)
     with pytest.raises(UserError, match="frames' times"):
         Detector(model).stream([random_image(64, 64)], track=True)
     monkeypatch.setitem(sys.modules, "trackers", None)
