@@ -1,6 +1,7 @@
 """The Python interface to prediction."""
 
 import copy
+import io
 import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -18,9 +19,10 @@ from openvocab.files import PathLike, class_list
 from openvocab.inference.predictor import Predictor, learned_parts
 from openvocab.inference.saved_prompts import LearnedParts, read_saved_prompts, write_saved_prompts
 from openvocab.inference.thresholds import ScoreThr
+from openvocab.media.addresses import is_address
 from openvocab.media.drawing import as_detections
 from openvocab.media.images import EncodedImage, as_bgr
-from openvocab.media.sources import find_sources
+from openvocab.media.sources import VIDEO_SUFFIXES, find_sources
 from openvocab.text.phrases import noun_phrases
 from openvocab.text.prompt_files import read_prompts
 from openvocab.text.typed import typed_vocabulary
@@ -163,7 +165,7 @@ class Detector:
         if not isinstance(images, str | os.PathLike | EncodedImage | Image.Image | np.ndarray):
             return list(self.stream(images, score_thr))
         snapshot = self.predictor.snapshot
-        (found,) = self.predictor.detect([self.predictor.prepare(as_bgr(images))], snapshot, score_thr)
+        (found,) = self.predictor.detect([self.predictor.prepare(_read(images))], snapshot, score_thr)
         return as_detections(found, snapshot.vocabulary.names)
 
     def stream(
@@ -190,7 +192,7 @@ class Detector:
         snapshot = self.predictor.snapshot
         faults: list[UserError] = []
         frames = _until_fault(_frames(images), faults)
-        inputs = map_ahead(lambda image: self.predictor.prepare(as_bgr(image)), frames)
+        inputs = map_ahead(lambda image: self.predictor.prepare(_read(image)), frames)
         results = self.predictor.detect(_until_fault(inputs, faults), snapshot, score_thr)
 
         def detections() -> Iterator["Detections"]:
@@ -209,7 +211,7 @@ class Detector:
         from openvocab.apis.finetuning.examples import learn_from_examples
 
         name, predictor = Vocabulary.of(name).prompts[0], self.predictor
-        pairs = [(as_bgr(_refuse_tensor(image)), np.asarray(boxes, float)) for image, boxes in examples]
+        pairs = [(_read(_refuse_tensor(image)), np.asarray(boxes, float)) for image, boxes in examples]
         predictor.add_learned_prompt(name, learn_from_examples(self.model, name, pairs, predictor.size, self.device))
 
     def save_prompts(self, path: PathLike) -> None:
@@ -219,8 +221,19 @@ class Detector:
         write_saved_prompts(Path(path), snapshot.vocabulary, learned, self.predictor.backend.info)
 
 
+def _read(image: ImageInput) -> np.ndarray:
+    """Give an image as BGR. An address is refused without being repeated, since it may hold a password."""
+    if isinstance(image, str | os.PathLike) and (
+        is_address(os.fspath(image)) or Path(image).suffix.lower() in VIDEO_SUFFIXES
+    ):
+        raise UserError("Got an address or a video in place of an image. Give it to `Detector.stream`, not in a list.")
+    return as_bgr(image)
+
+
 def _frames(images: EncodedImage | Iterable[ImageInput]) -> Iterator[ImageInput]:
     """Give the images that the argument of `Detector.stream` stands for. A wrong argument is refused at once."""
+    if isinstance(images, io.IOBase):  # it would be taken line by line
+        raise UserError("Got an open file. Give its bytes, as in `detector(file.read())`.")
     is_grey = isinstance(images, np.ndarray) and images.ndim == 2
     is_colour = isinstance(images, np.ndarray) and images.ndim == 3 and images.shape[2] in (1, 3, 4)
     if isinstance(images, Image.Image | EncodedImage) or is_grey or is_colour:

@@ -10,10 +10,11 @@ from openvocab.errors import UserError
 _SCHEMES = ("http", "https", "rtsp", "rtsps")
 # A known scheme counts with a mistyped "//" too. One letter is a drive of Windows.
 _ADDRESS = re.compile(r"\s*((https?|rtsps?)(:|//)|[a-z][a-z0-9+.-]+://)", re.IGNORECASE)
+_LOGIN = re.compile(r"[^/\\:@]{2,}:.*@", re.DOTALL)
 # Some cameras take their password in the path, as in /user=admin&password=1234.
 _PARAMETERS = re.compile(r";.*|[^/;]*=.*", re.DOTALL)
 _MALFORMED = (
-    "An address must look like rtsp://USER:PASSWORD@HOST:PORT/PATH, in which only the host is required. "
+    "An address must look like rtsp://USER:PASSWORD@HOST:PORT/PATH, in which the scheme and the host are required. "
     "Inside any of these parts write @ as %40, and in a password write / as %2F, ? as %3F and # as %23."
 )
 
@@ -47,6 +48,12 @@ class Address:
 def is_address(text: str) -> bool:
     """Tell whether a SOURCE is meant as an address, be it a valid one or not."""
     return bool(_ADDRESS.match(text))
+
+
+def refuse_login(text: str) -> None:
+    """Refuse a text that starts with USER:PASSWORD@, as an address without its scheme does, and don't repeat it."""
+    if _LOGIN.match(text):
+        raise UserError(_MALFORMED)
 
 
 def parse_address(text: str) -> Address:

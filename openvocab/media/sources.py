@@ -15,7 +15,7 @@ import cv2
 import numpy as np
 
 from openvocab.errors import UserError, some_of
-from openvocab.media.addresses import Address, is_address, parse_address
+from openvocab.media.addresses import Address, is_address, parse_address, refuse_login
 from openvocab.media.frames import USUAL_RATE, Frame
 from openvocab.media.images import IMAGE_SUFFIXES, UnreadableImage, count_pages, decode_image, read_image
 from openvocab.outputs import portable_name
@@ -152,9 +152,12 @@ def _expand(argument: str, excluded: Path | None) -> list[Source]:
         return [Source(argument, camera=True)]
     elif glob.has_magic(argument):
         matches = [Path(each) for each in glob.glob(argument, recursive=True)]  # noqa: PTH207
+        if not matches:
+            refuse_login(argument)  # an address's ? makes it look like a pattern
         if "**" in argument:  # the folders' files are among the matches
             matches = [each for each in matches if not each.is_dir()]
     else:
+        refuse_login(argument)
         raise UserError(
             f"{argument} does not exist. Give an image, a video, a folder, a pattern, an address or a camera's number."
         )

@@ -24,6 +24,7 @@ from openvocab.media.video import DecodedFrame, FrameReader, VideoReader, video_
 logger = logging.getLogger(__name__)
 
 TIMEOUT_SECONDS = 10.0
+_SECONDS_TO_OPEN_RTSP = 30.0  # FFmpeg would follow a circle of redirects for ever, and not let Ctrl-C through
 _STALLED = (av.error.TimeoutError, av.error.ExitError)  # FFmpeg's timeout, and PyAV's
 _MAX_IMAGE_BYTES = 1 << 28
 # The formats that hold their own frames. A playlist (HLS, DASH, SDP) would make FFmpeg open further addresses.
@@ -36,7 +37,7 @@ _SECONDS_OF_RECORDING, _SECONDS_TO_SEND_IT = 20.0, 1.0
 
 @contextmanager
 def _connect(address: Address, format: str | None = None) -> Iterator[InputContainer]:
-    """Open that address and no other. FFmpeg's errors in the block become UnreadableImage.
+    """Open that address, and no other unless RTSP redirects. FFmpeg's errors in the block become UnreadableImage.
 
     format: FFmpeg's name for it, if it is not to be told from the content.
     """
@@ -56,7 +57,8 @@ def _connect(address: Address, format: str | None = None) -> Iterator[InputConta
             "reconnect_max_retries": "1",
             "raw_packet_size": str(1 << 16),
         }
-    timeout = (None, TIMEOUT_SECONDS)  # for each packet too, since a server may go on sending anything but video
+    # To open it, and for each packet, since a server may go on sending anything but video.
+    timeout = (_SECONDS_TO_OPEN_RTSP if address.is_rtsp else None, TIMEOUT_SECONDS)
     try:
         with _without_log():
             container = av.open(address.url, "r", format, None, options, metadata_errors="ignore", timeout=timeout)

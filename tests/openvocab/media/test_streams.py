@@ -1,6 +1,7 @@
 import json
 import threading
 import traceback
+from pathlib import Path
 
 import av
 import cv2
@@ -15,6 +16,7 @@ from openvocab.media.sources import find_sources
 from tests.video_servers import (
     LOGIN,
     RATE,
+    circular_rtsp_server,
     encode_video,
     file_server,
     http_server,
@@ -138,6 +140,12 @@ def test_no_other_address_is_opened(kind):
     assert (server.requests, other.requests) == (["/list.m3u8"], [])
 
 
+def test_a_circle_of_rtsp_redirects_ends(monkeypatch):
+    monkeypatch.setattr(streams, "_SECONDS_TO_OPEN_RTSP", 0.2)
+    with circular_rtsp_server() as server, pytest.raises(UnreadableImage, match="sent nothing"):
+        list(source_at(f"rtsp://{server.host}/a").frames())
+
+
 @pytest.fixture
 def ffmpeg_log(caplog):
     caplog.set_level(1, "libav")
@@ -178,7 +186,11 @@ def test_an_address_is_named_without_secrets(address, name):
 
 
 @pytest.mark.parametrize(
-    "start", ["rtsp://a:hunter/2", "rtsp://a:1/hunter", "http://a:1#hunter", "rtsp:/a:hunter", "ftp://a:hunter"]
+    "start",
+    [
+        *("rtsp://a:hunter/2", "rtsp://a:1/hunter", "http://a:1#hunter", "rtsp:/a:hunter", "ftp://a:hunter"),
+        *("admin:hunter", "admin:hunter?"),
+    ],
 )
 def test_a_wrong_address_is_refused_and_not_repeated(start):
     with pytest.raises(UserError, match="address") as refusal:
@@ -186,8 +198,36 @@ def test_a_wrong_address_is_refused_and_not_repeated(start):
     assert "hunter" not in "".join(traceback.format_exception(refusal.value))
 
 
-@pytest.mark.parametrize(("live", "status"), [(True, 0), (False, 130)])
-def test_ctrl_c_keeps_what_was_written(live, status, stored, tmp_path, cli, monkeypatch):
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["MODEL", "a.png", "--track", "ADDRESS"],
+        ["MODEL", "a.png", "--prompts", "dog", "ADDRESS"],
+        ["MODEL", "--tile", "ADDRESS"],
+        ["ADDRESS", "a.png"],
+    ],
+)
+def test_a_misplaced_address_is_not_repeated(arguments, cli, capfd):
+    with pytest.raises(SystemExit, match="2"):
+        cli("predict", *(each.replace("ADDRESS", f"rtsp://{LOGIN}@127.0.0.1/a") for each in arguments))
+    errors = capfd.readouterr().err
+    assert "before the options" in errors
+    assert "hunter" not in errors
+
+
+def test_an_address_in_place_of_an_image_is_neither_opened_nor_repeated(stored):
+    detector = Detector(stored / "export.onnx")
+    with file_server(b"") as server:
+        address = f"http://{LOGIN}@{server.host}/a.jpg"
+        for image in (address, [address], Path(address), "clip.MP4"):
+            with pytest.raises(UserError, match=r"Detector\.stream") as refusal:
+                detector(image)
+            assert "hunter" not in str(refusal.value)
+    assert not server.requests
+
+
+@pytest.mark.parametrize("kind", ["live", "recording", "file"])
+def test_ctrl_c_keeps_what_was_written_and_a_part_replaces_no_whole(kind, stored, tmp_path, cli, monkeypatch):
     def interrupted(predictor, frames, detect=prediction.detect_frames):
         for result in detect(predictor, frames):
             if len(passed) == 4:
@@ -198,10 +238,18 @@ def test_ctrl_c_keeps_what_was_written(live, status, stored, tmp_path, cli, monk
     passed = []
     monkeypatch.setattr(prediction, "detect_frames", interrupted)
     camera = http_server(lambda: in_real_time(mjpeg_parts(9999)), MJPEG)
-    with camera if live else file_server(encode_video(20, "matroska")) as server:
-        options = ["--out", tmp_path / "a.jsonl", "--save-dir", tmp_path]
-        assert cli("predict", stored / "export.onnx", f"http://{server.host}/a", *options)[0] == status
-    assert [json.loads(line)["frame"] for line in (tmp_path / "a.jsonl").read_text().splitlines()] == passed
+    (tmp_path / "a.mkv").write_bytes(content := encode_video(20, "matroska"))
+    (out := tmp_path / "a.jsonl").write_text(earlier := '{"source":"a","frame":0,"width":1}')
+    with camera if kind == "live" else file_server(content) as server:
+        source = tmp_path / "a.mkv" if kind == "file" else f"http://{server.host}/a"
+        status, _, errors = cli("predict", stored / "export.onnx", source, "--out", out, "--save-dir", tmp_path)
+    if kind == "live":
+        assert status == 0
+    else:
+        assert (status, out.read_text()) == (130, earlier)
+        out = tmp_path / "a.interrupted.jsonl"
+        assert str(out) in errors
+    assert [json.loads(line)["frame"] for line in out.read_text().splitlines()] == passed
     assert cv2.VideoCapture(str(tmp_path / "a.mp4")).get(cv2.CAP_PROP_FRAME_COUNT) == 4
 
 
