@@ -30,15 +30,15 @@ def match(logits: Tensor, boxes: Tensor, labels: Tensor, targets: Tensor) -> tup
 
 
 def detection_losses(logits: Tensor, boxes: Tensor, batch: Batch) -> dict[str, Tensor]:
-    """Give the losses for each box of the batch. It waits for the device.
+    """Give the losses for each box of the batch. Model-labelled boxes add no box loss. It waits for the device.
 
     logits, boxes: (B, Q, P) and (B, Q, 4) xyxy as fractions.
     """
     size = batch.pixels.shape[1]
     is_positive, counts = torch.zeros_like(logits), torch.ones_like(logits) * ~batch.blank[:, None]
     matched, wanted = [], []
-    per_image = zip(batch.labels.split(batch.counts), (batch.boxes / size).split(batch.counts), strict=True)
-    for image, (labels, targets) in enumerate(per_image):
+    per_image = (each.split(batch.counts) for each in (batch.labels, batch.boxes / size, batch.pseudo))
+    for image, (labels, targets, pseudo) in enumerate(zip(*per_image, strict=True)):
         if batch.ignore_mask is not None:
             centres = _centred(boxes[image].detach())[:, :2] * size
             counts[image] *= batch.known(centres)[image]  # type: ignore[index]
@@ -47,8 +47,9 @@ def detection_losses(logits: Tensor, boxes: Tensor, batch: Batch) -> dict[str, T
         positives = image, rows[has_class], labels[columns][has_class]
         counts[image, rows[~has_class]] = 0
         is_positive[positives] = counts[positives] = 1
-        matched.append(boxes[image, rows])
-        wanted.append(targets[columns])
+        trains_box = ~pseudo[columns]
+        matched.append(boxes[image, rows[trains_box]])
+        wanted.append(targets[columns[trains_box]])
     found, targets, count = torch.cat(matched), torch.cat(wanted), max(1, len(batch.boxes))
     return {
         "loss_cls": (sigmoid_focal_loss(logits, is_positive, _ALPHA) * counts).sum() / count,

@@ -131,5 +131,5 @@ def test_an_example_box_becomes_a_prompt(quickstart, data):
     for row, box in zip(rows[2:], boxes[2:], strict=True):
         found = detector(dataset.path(row))
         hits += (np.abs(found.xyxy[found.class_id == 1] - box).max(1) < 6).any()
-    print(f"ImageDetections {hits} of {len(rows) - 2}")
+    print(f"Found {hits} of {len(rows) - 2}")
     assert hits >= 0.8 * (len(rows) - 2)

@@ -150,6 +150,16 @@ def test_the_loss_matches_each_target_with_one_box():
     assert losses["loss_bbox"] + losses["loss_iou"] == pytest.approx(0, abs=1e-5)
 
 
+@pytest.mark.parametrize("pseudo", [[False, True], [True, True]])
+def test_a_model_labelled_box_trains_its_class_and_not_its_place(pseudo):
+    boxes = torch.tensor([[[0, 0, 0.4, 0.4], [0.6, 0.6, 1, 1]]], requires_grad=True)
+    logits, targets = torch.zeros(1, 2, 2, requires_grad=True), [[0, 0, 0, 0, 32, 32], [0, 1, 32, 32, 64, 64]]
+    batch = make_batch(np.zeros((1, 64, 64, 3), np.uint8), targets, 2, pseudo=torch.tensor(pseudo))
+    sum(detection_losses(logits, boxes, batch).values()).backward()
+    assert logits.grad.sign().tolist() == [[[-1, 1], [1, -1]]]
+    assert (boxes.grad[0] == 0).all(1).tolist() == pseudo
+
+
 @pytest.mark.parametrize("mode", [None, "extend", "full"])
 def test_finetuning_changes_other_prompts_only_in_full(folders, shapes, tmp_path, mode):
     folder = folders["owlv2"]
