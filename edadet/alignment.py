@@ -94,6 +94,10 @@ class DenseClassifier(Classifier):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
+        if not 0 <= clip_weight <= 1:
+            raise UserError(f"`clip_weight` is {clip_weight}. It is CLIP's share of a score, from 0 to 1.")
+        if dense_weight and clip_weight == 1:
+            raise UserError("`dense_weight` trains a map that a `clip_weight` of 1 leaves out. Set it to 0.")
         self.early = None
         if clip_weight < 1:
             assert proposer is not None

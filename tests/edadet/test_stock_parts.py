@@ -129,6 +129,8 @@ def test_stock_parts_train_without_objects_and_their_model_file_opens(tmp_path):
         (with_loss({"loss_objectness": {"type": "CrossEntropyLoss"}}), "use_sigmoid=True"),
         (with_loss({"loss_bbox": {"type": "L1Loss", "reduction": "sum"}}), "reduction"),
         (edadet_config(class_weight=1.0, loss_cls={"type": "FocalLoss"}), "class_weight"),
+        (edadet_config({"type": "DenseClassifier", "clip_weight": 4}), "from 0 to 1"),
+        (edadet_config({"type": "DenseClassifier", "clip_weight": 1, "dense_weight": 4}), "Set it to 0"),
     ],
 )
 def test_a_part_that_would_do_nothing_or_fail_is_refused(config, message):
