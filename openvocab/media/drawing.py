@@ -1,6 +1,7 @@
 """Detections as `supervision` holds them, and drawn on their image."""
 
 from collections.abc import Sequence
+from functools import cache
 from typing import TYPE_CHECKING, Any, cast
 
 import cv2
@@ -22,6 +23,7 @@ def as_detections(found: ImageDetections, names: Sequence[str]) -> "Detections":
     return Detections(found.boxes, found.masks, found.scores, found.labels.astype(int), found.tracks, data=data)
 
 
+@cache  # supervision parses its palette each time
 def class_colour(label: int) -> tuple[int, int, int]:
     """Give the BGR colour in which a class is drawn."""
     from supervision import ColorPalette

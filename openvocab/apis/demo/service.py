@@ -136,7 +136,7 @@ class Demo:
         """Give the page's sentence for a failure. The server's paths and tracebacks go only to its terminal."""
         if not isinstance(error, UserError):
             logger.error("The demo could not answer.", exc_info=error)
-            return "Something went wrong. The terminal that runs `openvocab demo` has the details."
+            return "Something went wrong. The terminal that runs the demo has the details."
         message = str(error)
         folders = [self._folder.name, cache_path(), *([self.model.parent] if isinstance(self.model, Path) else [])]
         for folder in folders:

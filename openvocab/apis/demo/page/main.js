@@ -83,10 +83,10 @@ async function detect() {
 }
 
 function showEmbedding({ done, total }) {
-  const hint = prompts ? "" : " Or type your own, and press Enter.";
+  const hint = prompts ? "" : " Or type your own.";
   const count = `${done.toLocaleString("en")} of ${total.toLocaleString("en")}`;
   if (done === total) say("Looking…", { progress: null });
-  else say(`Preparing the prompts, which is done only once: ${count}.${hint}`, { progress: done / total });
+  else say(`Preparing the prompts (only once): ${count}.${hint}`, { progress: done / total });
 }
 
 function submit() {

@@ -7,7 +7,7 @@ const EXPIRED = 410, TOO_LARGE = 413;
 export async function ask(path, body) {
   const options = body && { method: "POST", body: body instanceof Blob ? body : JSON.stringify(body) };
   const response = await fetch(`api/${path}`, options).catch(() => {
-    throw new Error("The demo does not answer. Check that `openvocab demo` is still running, and try again.");
+    throw new Error("The demo does not answer. Check that it is still running in its terminal, and try again.");
   });
   if (response.ok) return response.json();
   const message = response.status === TOO_LARGE ? "The file is too large. Choose a smaller one." : await response.text();
