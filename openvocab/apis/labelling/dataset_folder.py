@@ -1,8 +1,9 @@
 """The folder that `label` writes a dataset to, and may write again without losing anything of the user's."""
 
 import hashlib
+import logging
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
@@ -12,10 +13,12 @@ import msgspec
 from openvocab.errors import UserError, some_of
 from openvocab.files import atomic_path, read_json, write_json
 from openvocab.media.images import comparable_name
-from openvocab.outputs import check_outputs
+from openvocab.outputs import check_outputs, free_path
 from openvocab.threads import map_ahead
 
-_JOURNALS = ".journal"
+logger = logging.getLogger(__name__)
+
+_JOURNALS, _REMOVED = ".journal", ".removed"
 
 
 class ImageFile(NamedTuple):
@@ -40,8 +43,15 @@ class _Written(msgspec.Struct):
     images: dict[str, str | None] = {}
 
 
+def is_dataset_folder(path: Path) -> bool:
+    """Tell whether `label` has begun a dataset in a folder."""
+    return (path / _JOURNALS).is_dir()
+
+
 class DatasetFolder:
     """Replaces the files that an earlier run wrote, and no others. Making one refuses a folder that it can't write.
+
+    An image whose original is gone or has changed may be the last copy, so it is moved to a hidden folder.
 
     path: a new or empty folder, or an earlier result.
     """
@@ -50,8 +60,7 @@ class DatasetFolder:
         self.path, self.journals = path, path / _JOURNALS
         self._record = self.journals / "written.json"
         check_outputs(folder=path)
-        present = [each.name for each in path.iterdir()] if path.is_dir() else []
-        if _JOURNALS not in present and any(not name.startswith(".") for name in present):
+        if not is_dataset_folder(path) and any(path.glob("[!.]*")):
             raise UserError(f"{path} is not empty, and is not a result of `label`. Choose another --out.")
         self._unedited_files()
 
@@ -89,6 +98,9 @@ class DatasetFolder:
             if not version or old.images.get(name) != version or self._lacks(name)
         ]
 
+        versions = {None, *new.images.values()}
+        orphans = [name for name, version in old.images.items() if version not in versions and not self._lacks(name)]
+        set_aside = [self._set_aside(name) for name in orphans]
         either = {name: [*old.labels.get(name, ()), *new.labels[name]] for name in changed_labels}
         self._note(_Written(old.labels | either, old.images | dict.fromkeys(changed_images)))
         for name in {*old.labels, *old.images} - {*labels, *images}:
@@ -99,6 +111,30 @@ class DatasetFolder:
             with atomic_path(self.path / name) as partial:
                 partial.write_bytes(labels[name])
         self._note(new)
+        if set_aside:
+            self._keep_last_copies(set_aside, changed_images)
+
+    def _set_aside(self, name: str) -> str:
+        """Move a file to the folder of removed images, and give its path below this folder."""
+        target = free_path(self.path / _REMOVED / name)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        return (self.path / name).rename(target).relative_to(self.path).as_posix()
+
+    def _keep_last_copies(self, set_aside: Iterable[str], written: Iterable[str]) -> None:
+        """Delete the images that were written again, as after the originals have moved, and tell of the others."""
+        hashes, kept = {_hash((self.path / name).read_bytes()) for name in written}, []
+        for name in set_aside:
+            if _hash((self.path / name).read_bytes()) in hashes:
+                self._remove(name)
+            else:
+                kept.append(PurePosixPath(name).name)
+        if kept:
+            logger.warning(
+                "No longer in the dataset, since their originals are gone or have changed: %s. Their copies are in %s, "
+                "which you may delete. To add to a dataset, keep all of its photos in one folder.",
+                some_of(kept),
+                self.path / _REMOVED,
+            )
 
     def _lacks(self, name: str) -> bool:
         return not (self.path / name).exists()

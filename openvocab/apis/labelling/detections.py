@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Sequence
 from functools import cached_property, partial
-from itertools import chain, repeat
+from itertools import chain, dropwhile, repeat
 from pathlib import Path
 from typing import NamedTuple
 
@@ -144,6 +144,7 @@ class JournalledTeacher:
         """Add this rank's share of the images to the journal, and warn of those that can't be read."""
         done, floor = self.entries().keys(), min(_FLOOR, *self.thresholds)
         missing = [path for path in self._rank.share(paths) if image_version(path) not in done]
+        missing = list(dropwhile(lambda path: _read(path) is None, missing))  # damaged files alone need no model
         if not missing:
             return
         predictor = self._predictor
@@ -187,17 +188,24 @@ def _rounded(value: float) -> float:
     return round(float(value), 5)
 
 
-def _load(predictor: Predictor, path: Path) -> _Loaded | None:
+def _read(path: Path) -> tuple[bytes, np.ndarray] | None:
+    """Give a file's bytes and its BGR pixels, or warn that it is skipped."""
     try:
-        version, content = image_version(path), path.read_bytes()
-        image = decode_image(content, path)
+        content = path.read_bytes()
+        return content, decode_image(content, path)
     except OSError as error:
         logger.warning("Skipped: %s can't be opened: %s.", path, error.strerror)
     except UnreadableImage as error:
         logger.warning("Skipped: %s", error)
-    else:
-        return _Loaded(version or "", converted_suffix(content, path.suffix), predictor.prepare(image))
     return None
+
+
+def _load(predictor: Predictor, path: Path) -> _Loaded | None:
+    version = image_version(path)
+    if (read := _read(path)) is None:
+        return None
+    content, image = read
+    return _Loaded(version or "", converted_suffix(content, path.suffix), predictor.prepare(image))
 
 
 def _encode(found: ImageDetections) -> msgspec.Raw:

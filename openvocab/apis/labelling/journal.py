@@ -2,6 +2,7 @@
 
 import uuid
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Generic, TypeVar
 
@@ -13,7 +14,8 @@ Entry = TypeVar("Entry", bound=msgspec.Struct)
 class Journal(Generic[Entry]):
     """Keeps entries on disk, so that a job can resume.
 
-    Each run of each rank appends to a file of its own, so a kill can cut only a file's last line.
+    Each run of each rank appends to a file of its own, so a kill can cut only a file's last line. A line that is
+    cut or damaged is left out, so its image is labelled again.
 
     folder: where its files are. All ranks must see it.
     entry_type: what a line holds.
@@ -35,4 +37,6 @@ class Journal(Generic[Entry]):
 
     def _read(self, path: Path) -> Iterator[Entry]:
         with path.open("rb") as file:
-            yield from (self._decoder.decode(line) for line in file if line.endswith(b"\n"))
+            for line in file:
+                with suppress(msgspec.DecodeError, UnicodeDecodeError):
+                    yield self._decoder.decode(line)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from pycocotools import mask as rle
 
-from openvocab.apis.labelling.dataset_folder import DatasetFolder, ImageFile
+from openvocab.apis.labelling.dataset_folder import DatasetFolder, ImageFile, is_dataset_folder
 from openvocab.apis.labelling.detections import Detection, Entry, JournalledTeacher, image_version
 from openvocab.apis.labelling.ranks import Rank
 from openvocab.apis.labelling.sheets import CONTACT_SHEET_IMAGES, Crop, Sample, ScoreSheet, contact_sheet
@@ -19,7 +19,7 @@ from openvocab.data.writers import coco, yolo
 from openvocab.data.writers.dataset import LabelledDataset, LabelledImage, LabelledObject
 from openvocab.data.writers.image_files import copy_image
 from openvocab.data.writers.polygons import mask_polygons
-from openvocab.errors import UserError
+from openvocab.errors import UserError, some_of
 from openvocab.inference.thresholds import ScoreThr, Thresholds
 from openvocab.media.images import is_image_name, write_image
 from openvocab.media.sources import find_sources
@@ -102,11 +102,17 @@ def _find_images(images: Path, out: Path) -> list[Path]:
     if images.resolve().is_relative_to(out.resolve()):
         raise UserError(f"The images are in {out}, which is written to. Choose another --out.")
     files = [Path(source.name) for source in find_sources([str(images)], out)]
+    subfolders = {images / folder for file in files for folder in file.relative_to(images).parents[:-1]}
+    if datasets := set(filter(is_dataset_folder, subfolders)):  # their copies would count twice
+        logger.warning("Left out as results of `label`: %s.", some_of(sorted(datasets)))
+        files = [file for file in files if datasets.isdisjoint(file.parents)]
     paths = list(filter(is_image_name, files))
-    if not paths:
-        raise UserError(f"{images} has only videos. Save some of their frames as images.")
     if len(paths) < len(files):
-        logger.warning("Left out of %s: %d videos.", images, len(files) - len(paths))
+        logger.warning(
+            "Left out of %s: %d videos. To label one, save frames as images.", images, len(files) - len(paths)
+        )
+    if not paths:
+        raise UserError(f"There is no image to label in {images}. Give the folder of the images.")
     return paths
 
 

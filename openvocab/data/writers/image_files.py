@@ -1,8 +1,6 @@
 """A dataset's own copies of images, under names and in formats that every tool reads alike."""
 
 import io
-import os
-import re
 import shutil
 from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
@@ -11,12 +9,12 @@ from PIL import ExifTags, Image
 
 from openvocab.files import atomic_path, numbered
 from openvocab.media.images import comparable_name, read_image, write_image
+from openvocab.outputs import portable_name
 
 _PORTABLE_FORMATS = {".jpg": "JPEG", ".jpeg": "JPEG", ".png": "PNG"}
 _PORTABLE_MODES = ("RGB", "RGBA", "L", "P")
 _PHOTO_SUFFIXES = {".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".webp", ".avif", ".heic", ".heif", ".hif"}
 _PNG_DEPTH_AT = 24  # in the file's bytes. Pillow's mode does not show 16 bits of colour
-_LONGEST_STEM = 200  # bytes, of a file system's 255
 
 
 def converted_suffix(content: bytes, suffix: str) -> str | None:
@@ -72,6 +70,5 @@ def distinct_names(files: Sequence[str], flat: bool) -> list[str]:
 
 
 def _portable_path(file: str) -> PurePosixPath:
-    text = os.fsencode(file).decode(errors="replace")  # JSON can't hold bytes that are not UTF-8
-    path = PurePosixPath(re.sub(r'[\\:*?"<>|\x00-\x1f\ufffd]', "_", text))
-    return path.with_stem(path.stem.encode()[:_LONGEST_STEM].decode(errors="ignore"))
+    path = PurePosixPath(file)
+    return PurePosixPath(*map(portable_name, path.parent.parts), portable_name(path.stem) + path.suffix)

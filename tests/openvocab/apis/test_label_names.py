@@ -20,6 +20,7 @@ from openvocab.apis.labelling.names import label_by_names
 from openvocab.apis.opening import open_torch_backend
 from openvocab.cli import build_parser
 from openvocab.data.dataset import open_dataset
+from openvocab.data.writers.image_files import distinct_names
 from openvocab.errors import UserError
 from openvocab.media.detections import ImageDetections
 from openvocab.media.images import read_image, register_heif, write_image
@@ -144,6 +145,42 @@ def test_nothing_of_the_users_is_replaced(label, teacher, tmp_path):
     corrected.unlink()
     label()
     assert mine.read_text() == "mine"
+
+
+def test_the_last_copy_of_a_photo_is_kept(label, teacher, tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("openvocab"), "propagate", True)
+    photos, removed = tmp_path / "photos", tmp_path / "out/.removed"
+    label()
+    (photos / "a.jpg").rename(photos / "renamed.jpg")
+    label(dataset_format="yolo")
+    assert not removed.exists()
+
+    before = contents(photos)
+    (photos / "renamed.jpg").unlink()
+    write_image(photos / "b.jpg", random_image(80, 48))  # as on a camera's card that is used again
+    label()
+    assert contents(removed / "images/train") == {name: before[name] for name in ("b.jpg", "renamed.jpg")}
+    assert f"Their copies are in {removed}" in caplog.text
+    assert len(open_dataset(tmp_path / "out")) == 2
+
+
+def test_an_earlier_dataset_among_the_photos_is_not_labelled(label, teacher, tmp_path):
+    assert [label(out=tmp_path / "photos" / name)["images"] for name in ("first", "second")] == [3, 3]
+
+
+def test_damaged_files_cost_no_more_than_their_images(label, teacher, tmp_path, monkeypatch):
+    (tmp_path / "photos/corrupt.jpg").write_bytes(b"junk")
+    counts = label()
+    (journal,) = (tmp_path / "out/.journal").rglob("*.jsonl")
+    journal.write_bytes(bytes(20) + journal.read_bytes()[20:-9])  # its first and last lines, after a power cut
+    assert (label(), teacher.images) == (counts, 5)
+    monkeypatch.setattr(detections, "open_backend", None)
+    assert label(score_thr=0.5)["images skipped"] == 1
+
+
+def test_copies_have_names_that_windows_takes():
+    files = ["aux/con.jpg", "end./a?.png", "end./a*.png", "\udcff.jpg"]
+    assert distinct_names(files, flat=False) == ["_aux/_con.jpg", "end_/a_.png", "end_/a_-2.png", "_.jpg"]
 
 
 def test_an_interrupted_writing_is_completed(label, teacher, tmp_path, monkeypatch):
