@@ -15,6 +15,7 @@ from edadet.folded_base import FoldedProposalScorer, as_images, named_views
 from edadet.frozen_features import propose_and_embed
 from edadet.joined_clip import JoinedDenseClip
 from edadet.pooling import kth_best
+from edadet.proposals import PublicDetrProposer
 from openvocab.errors import UserError
 from openvocab.models.feature_cache import Features
 from openvocab.models.prompt_scan import PROMPTS_PER_STEP
@@ -64,6 +65,7 @@ class FoldedEdaDet(FoldedProposalScorer):
         self.split, self.frozen_features = model.learned.split, model.frozen_features
         self.has_dense_path = self.proposer.has_fixed_shapes
         self.takes_any_shape = self.proposer.backbone_adapter.traces_any_shape and _traces_any_shape(self.clip)
+        self.is_misled_by_padding = isinstance(self.proposer, PublicDetrProposer)  # its training masked the padding
         self.eval()
         fuse_resnet_norms(self)
         self.requires_grad_(False).to(memory_format=torch.channels_last)

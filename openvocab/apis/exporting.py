@@ -66,17 +66,29 @@ def export_model(
         vocabulary = without_repeats(vocabulary, backend.encode)
     if learned:
         backend.info.learned |= learned.for_model(backend.info)
-    if (layout or not backend.network.takes_any_shape) and not backend.info.settings.is_always_square:
-        logger.warning(
-            "%s takes only squares, so other images get more padding than in `predict`, and their scores differ. "
-            "`predict --square` gives the export's results.",
-            "A static export" if layout else "This model's export",
-        )
+    _warn_of_padding(backend, is_static=layout is not None)
     write = partial(export, backend, size=size, nms=nms, static=layout)
     if quantiser is None:
         return write(path, vocabulary), None
     files = write(path, vocabulary, quantise=quantiser.calibrated(backend, vocabulary, size, layout, path))
     return files, quantiser.compare(write, path, vocabulary)
+
+
+def _warn_of_padding(backend: TorchBackend, is_static: bool) -> None:
+    """Say so if the export will pad to a square where `predict` does not."""
+    if backend.info.settings.is_always_square or (backend.network.takes_any_shape and not is_static):
+        return
+    logger.warning(
+        "%s takes only squares, so other images get more padding than in `predict`, and their scores differ. "
+        "`predict --square` gives the export's results.",
+        "A static export" if is_static else "This model's export",
+    )
+    if backend.network.is_misled_by_padding:
+        logger.warning(
+            "Padding misleads this model: on images that are not square, the export will misplace many boxes. "
+            "Stretch each image to a square before the export gets it%s.",
+            ", or leave out --static" if backend.network.takes_any_shape else "",
+        )
 
 
 def _static_layout(batch: int | None, raw: bool, nms: bool) -> StaticLayout | None:

@@ -23,6 +23,7 @@ class FoldedDetector(nn.Module):
 
     # Whether one trace holds for all image sizes. If not, it is converted for CPUs only with `is_always_square`.
     takes_any_shape = True
+    is_misled_by_padding = False  # whether grey bars cost it much accuracy, which a square export then warns of
     is_converted_for_cpus = True  # if not, it runs in PyTorch until it is exported
     has_feature_split = False  # whether it implements `extract_features` and `score_features`
     has_dense_path = False  # whether it implements `forward_dense`. If not, a GPU runs `forward`.

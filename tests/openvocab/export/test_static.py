@@ -12,6 +12,7 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 from openvocab import Detector
+from openvocab.apis import exporting
 from openvocab.errors import UserError
 from openvocab.extras import import_quietly
 from openvocab.inference.runtimes import OnnxGraph, OpenVinoGraph
@@ -66,6 +67,7 @@ def test_a_static_export_gives_the_dynamic_ones_detections(tmp_path, model_file,
     monkeypatch.setattr(prompt_scan, "PROMPTS_PER_STEP", 8)
     status, _, errors = cli("export", model_file, "--out", tmp_path / "a.onnx", "--static", 2, "--prompts", *PROMPTS)
     assert (status, "`predict --square` gives the export's results" in errors) == (0, True)
+    assert "misplace" not in errors
     assert not broken_rules(tmp_path / "a.onnx", static=True)
     shapes_by_name = {each.name: each.shape for each in OnnxGraph(tmp_path / "a.onnx").session.get_outputs()}
     assert (shapes_by_name["scores"], shapes_by_name["boxes"]) == ([2, 3840], [2, 3840, 4])
@@ -109,7 +111,7 @@ def test_a_static_edadet_gives_pytorchs_detections(tmp_path, cli):
 
 
 @pytest.mark.slow
-def test_the_parts_of_edadet_zero_export_for_any_shape(tmp_path, cli):
+def test_the_parts_of_edadet_zero_export_for_any_shape(tmp_path, cli, monkeypatch):
     towers = [{"type": "RandomDenseClip", "vit": True, "zoom": 0.75, "dim": 16}, {"type": "RandomDenseClip", "dim": 16}]
     config = edadet_config(proposer={"type": "PublicDetrProposer"}, clip={"type": "JoinedDenseClip", "towers": towers})
     SavedModel(config, build_detector(config).state_dict()).write(model := tmp_path / "model.safetensors")
@@ -117,6 +119,9 @@ def test_the_parts_of_edadet_zero_export_for_any_shape(tmp_path, cli):
     expected = Detector(model, "cat, dog", score_thr=0, precision="fp32")(IMAGES)
     for found, wanted in zip(Detector(tmp_path / "a.xml", score_thr=0)(IMAGES), expected, strict=True):
         assert_same_detections(found, wanted, pixels=0.01, score=1e-5)
+    monkeypatch.setattr(exporting, "export", lambda *_, **__: [])
+    errors = cli("export", model, "--out", tmp_path / "a.xml", "--static", "--prompts", "cat", "dog")[2]
+    assert re.search("misplace many boxes.* or leave out --static", errors)
 
 
 @pytest.mark.slow
