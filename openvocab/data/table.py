@@ -160,7 +160,7 @@ class AnnotationTable:
         return replace(self, images=self.images.take(rows)).with_regions(regions)
 
     def take_classes(self, labels: Sequence[int] | np.ndarray) -> "AnnotationTable":
-        """Keep only these classes, in this order. Nothing of the others remains."""
+        """Keep only these classes, in this order. Nothing remains of the others, or of regions without a class."""
         positions = _positions(labels, self.classes.num_rows)
         images = self.images
         if self.kind == "federated":
@@ -170,7 +170,7 @@ class AnnotationTable:
             }
             images = with_columns(images, **{name: pa.array(rows, _LABELS) for name, rows in lists.items()})
         table = replace(self, classes=self.classes.take(np.asarray(labels, np.int64)), images=images)
-        regions = with_columns(self.regions, label=positions[self.labels])
+        regions = with_columns(self.regions, label=np.where(self.labels < 0, self.labels, positions[self.labels]))
         return table.with_regions(regions.filter(pc.field("label") >= 0))
 
     def save(self, path: Path, stamp: str) -> None:

@@ -124,7 +124,7 @@ def _negative_labels(table: AnnotationTable, min_count: int) -> np.ndarray:
     labels = np.arange(table.classes.num_rows)
     if table.kind != "grounding":
         return labels
-    frequent = np.bincount(table.labels, minlength=len(labels)) >= min_count
+    frequent = np.bincount(table.labels[table.labels >= 0], minlength=len(labels)) >= min_count
     return labels[frequent] if frequent.any() else labels
 
 

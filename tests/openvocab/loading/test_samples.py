@@ -165,3 +165,15 @@ def test_unusable_boxes_are_counted_and_none_at_all_is_an_error(tmp_path):
     del content["annotations"][2:]
     with pytest.raises(UserError, match="no box to train on: all 2 are crowds"):
         TrainingSamples([open_dataset(datasets.write_json(tmp_path / "a.json", content))], 64, Augmentation())
+
+
+def test_model_boxes_without_a_class_go_with_phrases_and_never_gain_one(tmp_path):
+    path = datasets.write_json(tmp_path / "gqa.json", datasets.grounding(tmp_path / "images"))
+    found = [{"image_id": 10, "category_id": 0, "bbox": [70, 2, 20, 20], "score": 0.9}]
+    dataset = open_dataset(
+        path, model_boxes=[{"results": datasets.write_json(tmp_path / "b.json", found), "score_thr": 0}]
+    )
+    samples = TrainingSamples([dataset], 64, Augmentation(mosaic=False, scale=0, translate=0))
+    assert sum((samples[key].labels < 0).sum() for key in keys(4)) == 1
+    last = len(dataset.table.names) - 1
+    assert len(dataset.table.take_classes([last]).labels) == (dataset.table.labels == last).sum()
