@@ -1,6 +1,5 @@
 """`openvocab inspect`: a dataset's counts and problems, and drawings of its training samples."""
 
-import re
 from collections import Counter
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,7 +18,7 @@ from openvocab.loading.samples import Augmentation, TrainingSamples
 from openvocab.media.detections import ImageDetections
 from openvocab.media.drawing import draw
 from openvocab.media.images import UnreadableImage, write_image
-from openvocab.outputs import INSPECTION, check_outputs, free_path
+from openvocab.outputs import INSPECTION, check_outputs, free_path, portable_name
 from openvocab.threads import core_count, map_ahead
 
 _LISTED_IMAGES = 100
@@ -61,7 +60,7 @@ def inspect(
             notes.append(f"{split.name}: crowds and difficult objects are neither trained on nor scored: {crowds:,}.")
         if save_dir:
             try:
-                draw_samples(dataset, save_dir, re.sub("[/:]", "-", split.name))
+                draw_samples(dataset, save_dir, portable_name(split.name))
             except UserError as error:
                 problems.append(str(error))
     unused, harmless = find_unused(data, all_splits, image_files, [path for path in (out, save_dir) if path])

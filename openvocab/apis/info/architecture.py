@@ -13,6 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from openvocab.apis.info.speed import PROMPT_COUNT, Costs, time_backend
 from openvocab.hardware import choose_device
 from openvocab.inference.predictor import embed
+from openvocab.loading.registries import nested_sections
 from openvocab.models.base import OpenVocabularyDetector
 from openvocab.models.building import build_detector, detector_class, storable
 from openvocab.models.torch_backend import TorchBackend
@@ -40,23 +41,15 @@ def _build_without_weights(model: Mapping[str, Any]) -> OpenVocabularyDetector:
         config["text_encoder"] = {"type": "NoTextEncoder", "dim": MODELS.build(encoder | frozen).dim}
     if config.get("learned") == "classes":
         config["learned"] = _PROMPTS
-    _forget_pretrained(config)
+    for section in nested_sections(config):
+        if isinstance(section.get("pretrained"), str):
+            section["pretrained"] = None
     detector = build_detector(config)
     # `init_weights` would fetch pretrained weights, and without it some of MMDetection's are raw memory.
     for parameter in detector.parameters():
         if not (parameter.abs() < _LARGEST_INITIAL_WEIGHT).all():
             torch.nn.init.zeros_(parameter)
     return detector
-
-
-def _forget_pretrained(config: object) -> None:
-    if isinstance(config, dict):
-        if isinstance(config.get("pretrained"), str):
-            config["pretrained"] = None
-        config = list(config.values())
-    if isinstance(config, list):
-        for value in config:
-            _forget_pretrained(value)
 
 
 @torch.no_grad()

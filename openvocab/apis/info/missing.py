@@ -4,9 +4,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from openvocab.errors import UserError
 from openvocab.files import data_path
 from openvocab.loading.registries import nested_sections
-from openvocab.plugins import named_models
+from openvocab.plugins import named_model
 
 _WEIGHTS_SUFFIXES = (".pth", ".pt", ".bin", ".ckpt", ".npz", ".safetensors")
 _PROMPT_KEYS = ("learned", "templates")  # their texts may look like anything
@@ -19,11 +20,19 @@ def missing_files(config: Mapping[str, Any]) -> list[str]:
         for section in nested_sections([config.get(f"{stage}_dataloader"), config.get(f"{stage}_evaluator")]):
             paths += _data_files(section)
     for section in nested_sections(config.get("model")):
-        paths += [Path(value) for key, value in section.items() if key not in _PROMPT_KEYS and _is_local(value)]
+        weights = (value for key, value in section.items() if key not in _PROMPT_KEYS and _is_local(value))
+        paths += [Path(each).expanduser() for each in weights]
     for start in (config.get("load_from"), config.get("resume")):
-        if isinstance(start, str) and start not in named_models():
+        if isinstance(start, str) and not _is_named_model(start):
             paths.append(Path(start))
     return [str(path) for path in dict.fromkeys(paths) if not path.exists()]
+
+
+def _is_named_model(model: str) -> bool:
+    try:
+        return named_model(model) is not None
+    except UserError:
+        return False
 
 
 def _data_files(section: Mapping[str, Any]) -> list[Path]:
@@ -41,5 +50,5 @@ def _is_local(value: object) -> bool:
     """Whether a setting is a path to weights, and not a tag, an address or a name on a hub."""
     if not isinstance(value, str) or "://" in value:
         return False
-    is_rooted = Path(value).is_absolute() or value.startswith(("./", "../", "data/", "work_dirs/"))
+    is_rooted = Path(value).is_absolute() or value.startswith(("./", "../", "~/", "data/", "work_dirs/"))
     return is_rooted or value.endswith(_WEIGHTS_SUFFIXES)

@@ -77,3 +77,10 @@ def test_missing_files_are_found_in_every_kind_of_section(tmp_path, monkeypatch)
     }
     expected = ["disk/voc/a.json", "disk/voc/masks", "disk/b.json", "boxes.json", "disk/c.json", "r50.pth"]
     assert missing_files(config) == expected
+
+
+def test_a_hub_id_and_a_file_in_the_home_folder_are_not_missing(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "there.pth").touch()
+    model = {"backbone": {"checkpoint": "~/there.pth"}, "text_encoder": {"name": "~/gone"}}
+    assert missing_files({"model": model, "load_from": "hf:someone/owl"}) == [str(tmp_path / "gone")]
