@@ -1,7 +1,8 @@
 """Training checkpoints: written whole or not at all, and read without running anything from them."""
 
+import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from inspect import signature
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from mmengine.runner.checkpoint import weights_to_cpu
 
 from openvocab.errors import UserError, check_keys, some_of
 from openvocab.files import atomic_path
+from openvocab.loading.registries import nested_configs
 from openvocab.models.model_file import SavedModel
 from openvocab.models.pickles import read_pickle
 
@@ -62,22 +64,49 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
     return checkpoint
 
 
-def latest_checkpoint(folder: Path, warn: Callable[[str], None]) -> Path | None:
-    """Find a folder's newest sound checkpoint by the time in the file, which copying a folder leaves alone.
+def checkpoint_files(work_dir: Path, hooks: object) -> list[Path]:
+    """List the checkpoints that a run may resume from.
+
+    hooks: the configs of its hooks, in which a `CheckpointHook` may choose another folder and other names.
+    """
+    places = [(work_dir, "epoch_*.pth"), (work_dir, "iter_*.pth")]
+    for hook in (each for each in nested_configs(hooks) if "CheckpointHook" in str(each["type"])):
+        out_dir = Path(hook.get("out_dir") or work_dir)
+        names = [hook["filename_tmpl"]] if hook.get("filename_tmpl") else ["epoch_{}.pth", "iter_{}.pth"]
+        folder = work_dir if out_dir.resolve() == work_dir.resolve() else out_dir / work_dir.name  # as MMEngine does
+        places += [(folder, re.sub("{.*?}", "*", name)) for name in names]
+    return sorted({path for folder, pattern in places for path in folder.glob(pattern)})
+
+
+def latest_checkpoint(files: Iterable[Path], warn: Callable[[str], None]) -> dict[str, Any] | None:
+    """Read the newest sound checkpoint, by the time in the file, which copying a folder leaves alone.
 
     warn: is told of each one that can't be read. If none can, that is an error.
     """
-    times, faults = {}, []
-    for path in sorted(path for pattern in ("epoch_*.pth", "iter_*.pth") for path in folder.glob(pattern)):
-        try:
-            times[path] = read_checkpoint(path)["meta"]["time"]
-        except UserError as error:
-            faults.append(error)
-    if faults and not times:
+    faults: list[UserError] = []
+    latest = max(_sound_checkpoints(files, faults), key=_time_of, default=None)
+    if faults and latest is None:
         raise faults[-1]
     for fault in faults:
         warn(f"Not resuming from this checkpoint: {fault}")
-    return max(times, key=times.__getitem__, default=None)
+    return latest
+
+
+def is_latest(checkpoint: dict[str, Any], others: Iterable[Path]) -> bool:
+    """Tell whether no sound checkpoint among `others` is newer."""
+    return all(_time_of(each) <= _time_of(checkpoint) for each in _sound_checkpoints(others, []))
+
+
+def _time_of(checkpoint: dict[str, Any]) -> float:
+    return checkpoint["meta"]["time"]
+
+
+def _sound_checkpoints(files: Iterable[Path], faults: list[UserError]) -> Iterator[dict[str, Any]]:
+    for path in files:
+        try:
+            yield read_checkpoint(path)
+        except UserError as error:
+            faults.append(error)
 
 
 @HOOKS.register_module()

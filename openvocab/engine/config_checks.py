@@ -24,7 +24,7 @@ from mmengine.runner import Runner
 from openvocab.engine.loader import LOADER_KEYS
 from openvocab.engine.optimizer import MixedPrecisionOptimWrapper
 from openvocab.errors import UserError, check_keys, suggestion
-from openvocab.loading.registries import nested_sections
+from openvocab.loading.registries import nested_sections, type_suggestion
 from openvocab.plugins import plugin_packages
 
 _OUR_SETTINGS = ["load_fresh", "load_dropped", "trainable", "feature_cache", "compile", "cuda_graphs", "sync_bn"]
@@ -170,8 +170,8 @@ def explaining_config_mistakes() -> Iterator[None]:
         if key := re.search(r"nexpected keyword argument '(\w+)", text):
             advice = suggestion(key[1], _keys_of_parts() - {key[1]}, cutoff=0.8)
             raise UserError(f"The config has the key `{key[1]}`, which its part does not take.{advice}") from error
-        if kind := re.search(r"([\w.]+) is not in the \S+ registry", text):
-            advice = suggestion(kind[1], _registered_types())
+        if kind := re.search(r"([\w.]+) is not in the .+? registry", text):
+            advice = type_suggestion(kind[1], _REGISTRIES)
             raise UserError(f"The config names the type {kind[1]}, which is not registered.{advice}") from error
         if isinstance(error, UserError) or not re.search(r"(__init__|open_dataset)\(\) missing", text):
             raise
@@ -188,9 +188,3 @@ def _keys_of_parts() -> set[str]:
         functions = [base.__init__ for base in value.__mro__] if inspect.isclass(value) else [value]  # type: ignore[misc]
         keys.update(key for each in filter(inspect.isfunction, functions) for key in inspect.signature(each).parameters)
     return keys
-
-
-def _registered_types() -> set[str]:
-    names = {name for registry in _REGISTRIES for name in registry.module_dict}
-    children = (child for registry in _REGISTRIES for child in registry.children.values())
-    return names | {f"{child.scope}.{name}" for child in children for name in child.module_dict}

@@ -95,8 +95,7 @@ def test(
     """
     for key in (*_TRAINING_KEYS, "val_dataloader", "val_cfg", "val_evaluator", "load_fresh", "load_dropped"):
         config.pop(key, None)
-    config.custom_hooks = [
-        hook for hook in config.get("custom_hooks", ()) if str(hook.get("type")).split(".")[-1] not in _TRAINING_HOOKS
-    ]
+    hooks = config.get("custom_hooks") or ()
+    config.custom_hooks = [hook for hook in hooks if str(hook.get("type")).split(".")[-1] not in _TRAINING_HOOKS]
     config.load_from = str(model)
     return build_runner(config, work_dir, device).test()

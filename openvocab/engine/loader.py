@@ -69,7 +69,6 @@ class TrainingLoader:
         cached_images: int = CACHED_IMAGES,
         **samples: Any,
     ) -> None:
-        check_keys("train_dataloader", samples, LOADER_KEYS)
         check_keys("train_dataloader.augmentation", augmentation or (), signature(Augmentation).parameters)
         self.rank, world_size = get_dist_info()
         total = total_batch_size or batch_size * world_size

@@ -31,7 +31,7 @@ from openvocab.files import atomic_path
 from openvocab.loading.registries import require_type
 from openvocab.loading.samples import Augmentation
 from openvocab.models.base import OpenVocabularyDetector
-from openvocab.models.building import build_detector, load_state
+from openvocab.models.building import build_detector, fills_network, load_state, with_learned
 from openvocab.models.loading import load_model
 from openvocab.models.model_file import SavedModel
 from openvocab.models.sync_batch_norm import synchronise_batch_norms
@@ -59,6 +59,7 @@ class OpenVocabRunner(Runner):
     sync_bn: True for our `SyncBatchNorm`, or one of MMEngine's names, which apply only on GPUs.
     """
 
+    _seed: int
     _continues_work_dir = False  # whether it resumes the run whose files are in the work folder
 
     @property
@@ -75,6 +76,12 @@ class OpenVocabRunner(Runner):
         logger = super().build_logger(log_level, **kwargs)
         use_plain_console(logger)
         return logger
+
+    def set_randomness(self, seed: int | None, diff_rank_seed: bool = False, deterministic: bool = False) -> None:
+        """Seed the generators. `seed` stays the same on all ranks, since they share one shuffle of the data."""
+        super().set_randomness(seed, diff_rank_seed, deterministic)
+        if diff_rank_seed:
+            self._seed -= self.rank
 
     def _substrings(self, key: str) -> list[str]:
         """A setting that lists substrings of parameter names. One alone need not be in a list."""
@@ -93,10 +100,12 @@ class OpenVocabRunner(Runner):
             start = self._from_first_rank(lambda: load_model(self._load_from))
         self.model_config = dict(model)
         if model.get("learned") == "classes":
-            self.model_config["learned"] = start.config["learned"] if start else self._training_prompts()
+            self.model_config["learned"] = start.config.get("learned", []) if start else []
+            if self._train_loop is not None and not self._checkpoint:
+                self.model_config = with_learned(self.model_config, self._training_prompts())
         detector = build_detector(self.model_config)
-        if self._train_loop is not None and not (start and _fills_network(start, detector)):
-            detector.init_weights()
+        if self._train_loop is not None and not (start and fills_network(detector, start.state)):
+            detector.init_weights()  # it may fetch a pretrained backbone
         if start:
             exceptions = [self._substrings(key) for key in ("load_fresh", "load_dropped") if not self._checkpoint]
             load_state(detector, start.state, start.source, *exceptions)
@@ -119,15 +128,17 @@ class OpenVocabRunner(Runner):
     def _find_checkpoint(self) -> dict[str, Any] | None:
         if not self._resume:
             return None
+        hooks = [self.cfg.get("default_hooks"), self.cfg.get("custom_hooks")]
+        files = checkpoints.checkpoint_files(Path(self.work_dir), hooks)
         if self._resume is True:
-            path = checkpoints.latest_checkpoint(Path(self.work_dir), self.logger.warning)
-            self._continues_work_dir = path is not None
-            return checkpoints.read_checkpoint(path) if path else None
+            latest = checkpoints.latest_checkpoint(files, self.logger.warning)
+            self._continues_work_dir = latest is not None
+            return latest
         path = Path(self._resume)
         checkpoint = checkpoints.read_checkpoint(path)
-        if path.resolve().parent == Path(self.work_dir).resolve():  # from an older one, it would replace the later ones
-            latest = checkpoints.latest_checkpoint(Path(self.work_dir), self.logger.debug)
-            self._continues_work_dir = latest is not None and latest.samefile(path)
+        others = [each for each in files if each.resolve() != path.resolve()]
+        # From an older one, the run would replace the later ones.
+        self._continues_work_dir = len(others) < len(files) and checkpoints.is_latest(checkpoint, others)
         return checkpoint
 
     def _from_first_rank(self, read: Callable[[], Value]) -> Value:
@@ -248,20 +259,14 @@ class OpenVocabRunner(Runner):
         return closing(hook)
 
 
-def _fills_network(start: SavedModel, detector: OpenVocabularyDetector) -> bool:
-    """Whether no weight needs initialising, so that no pretrained backbone need be fetched."""
-    state, text = detector.adapt_state(start.state), tuple(detector.prefixes([detector.text_encoder]))
-    wanted = {name: value for name, value in detector.state_dict().items() if not name.startswith(text)}
-    return all(name in state and state[name].shape == value.shape for name, value in wanted.items())
-
-
 def _check_samples_repeat(dataloader: dict[str, Any]) -> None:
     """Features are kept under their pixels, so with random augmentation they would fill the disk and never be read."""
     settings = Augmentation(**dataloader.get("augmentation") or {})
-    if dataloader.get("pipeline") or settings.mosaic or any((settings.scale, settings.translate, *settings.hsv)):
+    amounts = settings.scale, settings.translate, settings.copy_paste, *settings.hsv
+    if dataloader.get("pipeline") or settings.mosaic or any(amounts):
         raise UserError(
             "`feature_cache` needs the same pixels in every epoch. Remove train_dataloader.pipeline, and set "
-            "train_dataloader.augmentation to dict(mosaic=False, scale=0, translate=0, hsv=(0, 0, 0))."
+            "train_dataloader.augmentation to dict(mosaic=False, scale=0, translate=0, hsv=(0, 0, 0), copy_paste=0)."
         )
 
 

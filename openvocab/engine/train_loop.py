@@ -101,8 +101,8 @@ class TrainLoop(EpochBasedTrainLoop):
         for line in samples.summary():
             runner.logger.info(line)
         runner.logger.info(
-            f"A step is {plan.total_batch} images: {plan.world_size} processes × {plan.accumulation} batches × "
-            f"{plan.batch_size}, in {precision} on {runner.detector.device}"
+            f"Total batch size {plan.total_batch} = batch size {plan.batch_size} × accumulation {plan.accumulation} × "
+            f"world size {plan.world_size}, in {precision} on {runner.detector.device}"
         )
         runner.detector.prepare_training(samples.vocabulary.prompts, runner.detector.device)
         kind = GraphedTrainStep if runner.cfg.get("cuda_graphs") else TrainStep

@@ -1,6 +1,6 @@
 """Finding MMDetection's transforms, datasets and metrics by name, whichever scope the detector has set."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
@@ -35,9 +35,19 @@ def require_type(registry: Registry, config: object, section: str) -> type:
         raise UserError(f"{section} needs dicts with a `type`, and has {config!r}.")
     if found := find_type(registry, config["type"]):
         return found
-    known = [name for each in (registry, *_children(registry)) for name in each.module_dict]
-    advice = suggestion(config["type"].rpartition(".")[2], known) or " Name its module in `custom_imports`."
+    advice = type_suggestion(config["type"], [registry]) or " Name its module in `custom_imports`."
     raise UserError(f"{section}: {config['type']} is not a registered {registry.name}.{advice}")
+
+
+def type_suggestion(name: str, registries: Iterable[Registry]) -> str:
+    """Give a `suggestion` for a type that was not found: the scope that has it, or else the nearest name.
+
+    registries: MMEngine's root registries. Their children are searched too.
+    """
+    searched = (each for registry in registries for each in (*registry.children.values(), registry))
+    scopes = {known: each.scope for each in searched for known in each.module_dict}
+    bare = name.rpartition(".")[2]
+    return f" Did you mean {scopes[bare]}.{bare}?" if bare in scopes else suggestion(bare, scopes)
 
 
 def build_part(registry: Registry, config: dict[str, Any], section: str) -> Any:

@@ -1,5 +1,6 @@
 """Building a detector from a config, and filling it with weights strictly."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,9 +9,11 @@ from mmengine.model import BaseModel
 from mmengine.registry import MODELS, TASK_UTILS, DefaultScope, Registry
 from torch import Tensor
 
-from openvocab.errors import UserError, some_of, suggestion
+from openvocab.errors import UserError, some_of
+from openvocab.loading.registries import type_suggestion
 from openvocab.models.base import OpenVocabularyDetector
 from openvocab.plugins import register_parts
+from openvocab.text.matching import match_prompts
 
 # They make MMEngine import a package or fetch a checkpoint, and a finished model needs neither.
 _UNSTORED_KEYS = ("_scope_", "init_cfg")
@@ -35,6 +38,17 @@ def build_detector(config: Mapping[str, Any]) -> OpenVocabularyDetector:
             raise UserError(f"The model's config does not fit its parts: {error}") from error
 
 
+def with_learned(model: dict[str, Any], prompts: list[str]) -> dict[str, Any]:
+    """Give a model's config with a learned part for these prompts too. Another spelling keeps the part it has."""
+    known = [] if model.get("learned") == "classes" else model.get("learned", [])
+    # Two of the prompts never share a part: they may be two classes of a dataset.
+    others = [name for name in known if name not in prompts]
+    respelled = match_prompts(prompts, others, lambda some: MODELS.build(model["text_encoder"]).embed(some))
+    uses = Counter(respelled.values())
+    new = [prompt for prompt in prompts if prompt not in respelled or uses[respelled[prompt]] > 1]
+    return model | {"learned": list(dict.fromkeys([*known, *new]))}
+
+
 def part_class(config: Mapping[str, Any], registry: Registry) -> type:
     """Find a config's `type` in the current scope of `registry`, or else in that of any OpenMMLab package."""
     name = config["type"]
@@ -42,8 +56,8 @@ def part_class(config: Mapping[str, Any], registry: Registry) -> type:
         kind = scoped.get(name) if isinstance(name, str) else name
     kind = kind or _registered(name)
     if kind is None:
-        known = (each for scoped in (registry, *registry.children.values()) for each in scoped.module_dict)
-        raise UserError(f"{name!r} is not a model part that an installed package registers.{suggestion(name, known)}")
+        advice = type_suggestion(name, [registry])
+        raise UserError(f"{name!r} is not a model part that an installed package registers.{advice}")
     return kind
 
 
@@ -107,6 +121,17 @@ def describe_mismatches(mismatches: Mapping[str, Sequence[str]]) -> str:
     return f"Keys {'; '.join(found)}." if found else ""
 
 
+def fills_network(model: OpenVocabularyDetector, state: dict[str, Tensor]) -> bool:
+    """Tell whether `load_state` would leave no weight as it is, apart from the text encoder's."""
+    wanted = model.state_dict()
+    unfilled = wanted.keys() - _fitting(model.adapt_state(state), wanted).keys()
+    return all(key.startswith("text_encoder.") for key in unfilled)
+
+
+def _fitting(state: dict[str, Tensor], wanted: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {key: value for key, value in state.items() if key in wanted and value.shape == wanted[key].shape}
+
+
 def load_state(
     model: OpenVocabularyDetector,
     state: dict[str, Tensor],
@@ -125,7 +150,7 @@ def load_state(
     else:
         fresh = [*fresh, "text_encoder.tower."]  # it has the named weights
     wanted, state = model.state_dict(), model.adapt_state(state)
-    fitting = {key: value for key, value in state.items() if key in wanted and value.shape == wanted[key].shape}
+    fitting = _fitting(state, wanted)
     unfilled = [key for key in wanted if key not in fitting and not any(part in key for part in fresh)]
     mismatches = {
         "missing": [key for key in unfilled if key not in state],

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from openvocab.apis.conversion import BUILDING
-from openvocab.apis.finetuning.recipe import LEARNED_LR, NO_AUGMENTATION, with_learned
+from openvocab.apis.finetuning.recipe import LEARNED_LR, NO_AUGMENTATION
 from openvocab.data.dataset import RegionTextDataset
 from openvocab.data.table import AnnotationTable, Faults
 from openvocab.errors import UserError
@@ -19,6 +19,7 @@ from openvocab.loading.batch import collate
 from openvocab.loading.order import BatchPlan
 from openvocab.loading.samples import Augmentation, TrainingSamples
 from openvocab.media.images import write_image
+from openvocab.models.building import with_learned
 from openvocab.models.loading import load_model
 from openvocab.text.matching import match_prompts
 

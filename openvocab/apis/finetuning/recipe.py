@@ -1,18 +1,15 @@
 """The config for fine-tuning a model on a dataset."""
 
 import math
-from collections import Counter
 from typing import Any
 
 from mmengine.config import Config
-from mmengine.registry import MODELS
 
 from openvocab.apis.finetuning.best_model import BestModelHook
 from openvocab.data.dataset import RegionTextDataset
 from openvocab.engine.jobs import read_config
 from openvocab.errors import UserError
-from openvocab.models.building import build_detector, detector_class
-from openvocab.text.matching import match_prompts
+from openvocab.models.building import build_detector, detector_class, with_learned
 from openvocab.threads import core_count
 
 LEARNED_LR = 0.01
@@ -21,17 +18,6 @@ _EXTENSION_WIDTH, _EXTENSION_LR = 32, 0.005
 _STEPS = {"full": 2000, "extend": 600, "prompts": 300}
 _BATCH_SIZE = 8
 _VALIDATIONS = 10
-
-
-def with_learned(model: dict[str, Any], prompts: list[str]) -> dict[str, Any]:
-    """Give a model's config with a learned part for these prompts too. Another spelling keeps the part it has."""
-    known = [] if model.get("learned") == "classes" else model.get("learned", [])
-    # Two of the prompts never share a part: they may be two classes of a dataset.
-    others = [name for name in known if name not in prompts]
-    respelled = match_prompts(prompts, others, lambda some: MODELS.build(model["text_encoder"]).embed(some))
-    uses = Counter(respelled.values())
-    new = [prompt for prompt in prompts if prompt not in respelled or uses[respelled[prompt]] > 1]
-    return model | {"learned": list(dict.fromkeys([*known, *new]))}
 
 
 def model_settings(model: dict[str, Any], dataset: RegionTextDataset, mode: str) -> dict[str, Any]:

@@ -95,7 +95,8 @@ def voc_map(annotations):
 def test_metrics_without_a_protocol(tmp_path, shapes, model_file, agreeable):
     evaluator = [{"type": "mmdet.VOCMetric", "eval_mode": "area"}, {"type": "MaskArea"}]
     dataloader = {"dataset": {"annotations": str(agreeable)}}
-    metrics = run_test(tmp_path, shapes, model_file, test_dataloader=dataloader, test_evaluator=evaluator)
+    settings = {"test_dataloader": dataloader, "test_evaluator": evaluator, "custom_hooks": None}
+    metrics = run_test(tmp_path, shapes, model_file, **settings)
     assert "AP" not in metrics
     assert metrics["pascal_voc/mAP"] == pytest.approx(voc_map(agreeable), abs=1e-4)
     assert metrics["mine/area"] >= sum(each["area"] for each in json.loads(agreeable.read_text())["annotations"][:9])

@@ -170,3 +170,14 @@ def test_a_killed_loader_worker_is_one_message(tmp_path, shapes, refused):
     config = write_config(tmp_path, shapes, troubled(1, "kill"))
     options = ["--cfg-options", "train_dataloader.num_workers=1"]
     assert "loader worker was killed" in refused("train", config, "--work-dir", tmp_path, *options)
+
+
+def test_resume_finds_checkpoints_under_the_hooks_own_folder_and_names(run, tmp_path):
+    config, work = run
+    (tmp_path / "disk/work").mkdir(parents=True)
+    (work / "epoch_2.pth").rename(tmp_path / "disk/work/run-002.pth")
+    options = [f"default_hooks.checkpoint.out_dir={tmp_path / 'disk'}", "resume=True"]
+    options.append("default_hooks.checkpoint.filename_tmpl=run-{:03}.pth")
+    runner = jobs.train(jobs.read_config(config, options), work)
+    assert runner.iter == 12
+    assert "train/lr" not in runner.message_hub.log_scalars  # it took no step

@@ -140,6 +140,8 @@ default_hooks = dict(checkpoint=dict(save_best="auto"))
         ("", ["train_dataloader.total_batchsize=4"], "Did you mean total_batch_size"),
         ("", ["model.input_sise=64"], "Did you mean input_size"),
         ("", ["model.neck.type=RepVLPan"], "Did you mean RepVLPAN"),
+        ("", ["model.neck.type=mmdet.YOLOv8PAFPN"], "Did you mean mmyolo.YOLOv8PAFPN"),
+        ("", ["param_scheduler.0.type=CosineAnealingLR"], "Did you mean CosineAnnealingLR"),
         ("", ["param_scheduler.0.begins=4"], "Did you mean begin"),
         ("", ["trainable=nek"], "Did you mean neck"),
     ],
@@ -157,7 +159,7 @@ def test_helper_variables_are_legal_also_in_a_dumped_config(tmp_path, shapes):
     config.train_cfg.max_iters = 1
     jobs.train(config, tmp_path / "work")
     assert jobs.read_config(tmp_path / "work/tiny.py").optim_wrapper.optimizer.lr == 0.125
-    for path in CONFIGS.rglob("*.py"):
+    for path in CONFIGS.glob("_base_/**/*.py"):  # tests/test_configs.py reads the others
         jobs.read_config(path)
 
 
@@ -178,6 +180,7 @@ def test_the_console_is_short_and_the_log_file_whole(tmp_path, shapes, cli):
     lines = output.splitlines()
     steps = [at for at, line in enumerate(lines) if re.match(r"epoch \d/2  step \d+/12  eta: .* loss: ", line)]
     assert steps[0] <= 15
+    assert "Total batch size 4 = batch size 2 × accumulation 2 × world size 1, in float32 on cpu" in lines
     assert max(len(lines[at]) for at in steps) <= 120
     assert "Metrics:  AP " in output
     assert lines[-2] == f"The model is {tmp_path / 'model.safetensors'}"
@@ -193,3 +196,11 @@ def test_a_terminal_gets_a_progress_bar(tmp_path, shapes, monkeypatch):
     jobs.train(jobs.read_config(write_config(tmp_path, shapes, NO_VALIDATION), ["log_level=INFO"]), tmp_path)
     assert re.search(r"\repoch 2/2: .*\d+/12 \[\d\d:\d\d<\d\d:\d\d.* loss: ", terminal.getvalue())
     assert "step 1/12" not in terminal.getvalue()
+
+
+def test_ranks_share_the_shuffles_seed_even_with_diff_rank_seed(tmp_path, shapes, monkeypatch):
+    runner = jobs.build_runner(jobs.read_config(write_config(tmp_path, shapes)), tmp_path)
+    monkeypatch.setattr("mmengine.runner.utils.get_rank", lambda: 3)
+    monkeypatch.setattr(runner, "_rank", 3)
+    runner.set_randomness(seed=5, diff_rank_seed=True)
+    assert (runner.seed, torch.initial_seed()) == (5, 8)

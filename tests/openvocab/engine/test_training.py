@@ -156,3 +156,15 @@ def test_fused_moving_average_equals_mmyolos():
         theirs.update_parameters(model)
     torch.testing.assert_close(list(ours.parameters()), list(theirs.parameters()))
     torch.testing.assert_close(ours.module[1].running_var, theirs.module[1].running_var)
+
+
+@pytest.mark.parametrize("known", [[], ["zebra", "red square"]])
+def test_every_class_of_the_data_is_learned_whatever_the_first_model_knew(tmp_path, shapes, known):
+    config = yolo_config(**{"learned": known} if known else {})
+    start = save_lively(tmp_path / "start.safetensors", config)
+    options = [f"load_from={start}", "model.learned=classes"]
+    learned = jobs.build_runner(jobs.read_config(write_config(tmp_path, shapes), options), tmp_path).detector.learned
+    names = [each["name"] for each in json.loads((shapes / "train.json").read_text())["categories"]]
+    assert learned.names == known + [name for name in names if name not in known]
+    if known:
+        assert torch.equal(learned.weight[:2], load_model(start).state["learned.weight"])
