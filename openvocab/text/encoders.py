@@ -64,7 +64,7 @@ def checked_width(dim: int | None, width: int) -> int:
 def clip_variant(names: Sequence[str]) -> list[str]:
     """Give the `variant` of an encoder with these open_clip towers.
 
-    Release 0.1.0 ran every tower as if it were OpenAI's, and what it cached for the others is wrong.
+    It keeps towers that are unlike OpenAI's from cached embeddings that were made as if they were.
     """
     configs = [clip_config(name)["text_cfg"] for name in names]
     like_openai = all(ignores_padding(each) and not each.get("tokenizer_kwargs") for each in configs)

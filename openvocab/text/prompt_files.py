@@ -149,7 +149,10 @@ def _text_columns(rows: Rows) -> list[int]:
 
 
 def _header_position(rows: Rows) -> int | None:
-    """Find the header among the first rows. Only titles, which have one cell, may be above it."""
+    """Find the header among the first rows, by its words or by the ids or counts below it.
+
+    Only titles, which have one cell, may be above it. Without a header, the last title counts as one.
+    """
     if len(rows) == 1:  # "label,bottle" is two prompts
         return 0 if len(rows[0][1]) > 1 and all(map(_is_title, rows[0][1])) else None
     for at, (_, cells) in enumerate(rows[:-1][:4]):
@@ -157,7 +160,18 @@ def _header_position(rows: Rows) -> int | None:
         has_title = any(map(_is_title, filled)) and not any(map(_ID.fullmatch, filled))
         if has_title and (at == 0 or len(filled) > 1):
             return at
+        below = [each for _, each in rows[at + 1 :]]
         if len(filled) > 1:
-            is_above_ids = all(_ID.fullmatch(below[0]) for _, below in rows[at + 1 :])
-            return at if is_above_ids and not _ID.fullmatch(cells[0]) else None
+            # One "plane,747" makes no column of counts, and an empty cell is a count that was left out.
+            columns = [0, *(column for column, cell in enumerate(cells) if cell and len(below) > 1)]
+            return at if any(_is_above_ids(cells, below, column) for column in columns) else None
+        if len(below) > 1 and _is_above_ids(cells, below, 0) and all(any(each[1:]) for each in below):
+            return at
     return None
+
+
+def _is_above_ids(cells: list[str], below: list[list[str]], column: int) -> bool:
+    """Whether every row below has an id or a count in this column, and the row itself has none."""
+    return not _ID.fullmatch(cells[column]) and all(
+        column < len(each) and _ID.fullmatch(each[column]) for each in below
+    )

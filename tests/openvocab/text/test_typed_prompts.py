@@ -11,10 +11,9 @@ from mmengine.registry import MODELS
 
 from openvocab.apis.detector import Detector
 from openvocab.apis.exporting import export_model
-from openvocab.apis.finetuning.recipe import with_learned
 from openvocab.cli import main
 from openvocab.errors import UserError
-from openvocab.models.building import build_detector
+from openvocab.models.building import build_detector, with_learned
 from openvocab.text.encoders import ClipTextEncoder, TextEncoder
 from openvocab.text.prompt_files import read_prompts
 from openvocab.text.tokenizer import Tokenizer
@@ -54,6 +53,9 @@ def warnings(monkeypatch):
         ("a.csv", "0,red star\n1,yellow square\n"),
         ("a.csv", "Nr.;Ding\n1;red star\n2;yellow square\n"),
         ("a.csv", "# shapes, two\nMy list\nID;Class name;Colour\n0;red star;#f00\n1;yellow square;#ff0\n"),
+        ("a.csv", "My list,\nof May\n0,red star\n1,yellow square\n"),
+        ("a.csv", "Stock\nThing,Count\nred star,4\nyellow square,12\n"),
+        ("a.csv", "red star\nyellow square,12\n"),
         ("a.txt", "# shapes\nred star\n  # more\nyellow square\n"),
         ("a.txt", "red star, yellow square\n"),
         ("a.txt", "classes:\n- red star\n- yellow square\n"),
