@@ -108,15 +108,19 @@ def train(folder, shapes, gpu=None, *options, model=None):
     return load_model(folder / "model.safetensors").state, hook.waits
 
 
+@pytest.fixture(scope="module")
+def cpu_weights(tmp_path_factory, shapes):
+    return train(tmp_path_factory.mktemp("on_cpu") / "cpu", shapes, None, "model.masks=True")[0]
+
+
 @pytest.mark.parametrize("graphs", [False, True])
-def test_whole_steps_never_wait_after_the_first_and_end_in_the_cpus_weights(tmp_path, shapes, graphs):
-    expected, _ = train(tmp_path / "cpu", shapes, None, "model.masks=True")
+def test_whole_steps_never_wait_after_the_first_and_end_in_the_cpus_weights(tmp_path, shapes, cpu_weights, graphs):
     with Rehearsal() as gpu:
         found, waits = train(tmp_path / "gpu", shapes, gpu, "model.masks=True", f"cuda_graphs={graphs}")
     assert waits[1:] == [[]] * 5
     assert gpu.replays == (11 if graphs else 0)
     assert all(value.isfinite().all() for value in found.values())
-    torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-4)
+    torch.testing.assert_close(found, cpu_weights, rtol=1e-3, atol=1e-4)
 
 
 def test_hooks_get_every_steps_loss_one_step_late(tmp_path, shapes, monkeypatch):

@@ -105,13 +105,14 @@ def test_the_job_fails_when_a_rank_dies(tmp_path, shapes):
     assert [finish(rank)[0] for rank in ranks] == [1, -9]
 
 
-def test_a_killed_run_resumes_to_the_same_weights(tmp_path, shapes):
+def test_a_killed_run_resumes_to_the_same_weights(tmp_path, shapes, cli):
     work, options = tmp_path / "work", ["--cfg-options", "train_cfg.max_epochs=3", "train_dataloader.num_workers=2"]
 
-    def run(folder=work, **hook):
-        return finish(
-            start("tools/train.py", witnessed(tmp_path, shapes, **hook), "--work-dir", folder, "--resume", *options)
-        )
+    def arguments(folder=work, **hook):
+        return witnessed(tmp_path, shapes, **hook), "--work-dir", folder, "--resume", *options
+
+    def run(**hook):
+        return finish(start("tools/train.py", *arguments(**hook)))
 
     assert run(signal_name="SIGTERM", step=8)[0] == 143  # in the last epoch with mosaic
     assert run(signal_name="SIGKILL", step=11, while_saving=True)[0] == -9
@@ -120,7 +121,7 @@ def test_a_killed_run_resumes_to_the_same_weights(tmp_path, shapes):
         "iter_10.pth",
     ]  # the signal is read a step late
     for folder in (work, tmp_path / "left alone"):
-        status, errors = run(folder)
+        status, _, errors = cli("train", *arguments(folder))
         assert status == 0, errors
     resumed, whole = (load_model(folder / "model.safetensors").state for folder in (work, tmp_path / "left alone"))
     torch.testing.assert_close(resumed, whole, rtol=0, atol=0)
