@@ -1,4 +1,4 @@
-"""The README's commands and all fenced examples run, with small models. The rest need real data, and only parse."""
+"""Links lead somewhere, and the README's commands and all fenced examples run, with small models. The rest parse."""
 
 import re
 import runpy
@@ -6,9 +6,11 @@ import shlex
 import shutil
 import subprocess
 import sys
+from functools import cache
 from pathlib import Path
 
 import pytest
+from markdown_it import MarkdownIt
 
 from openvocab.cli import build_parser
 from openvocab.engine import jobs
@@ -16,12 +18,12 @@ from openvocab.engine.jobs import read_config
 from openvocab.files import CONFIGS
 from openvocab.media.images import write_image
 from openvocab.models.building import build_detector
-from tests import datasets
 from tests.builders import edadet_config, random_image, save_lively
 from tests.shared import ROOT
 from tests.test_configs import shorten, shrink
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+README, CHANGELOG = ROOT / "README.md", ROOT / "CHANGELOG.md"
+PAGES = [README, CHANGELOG, *sorted(ROOT.glob("docs/*.md"))]
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
@@ -34,8 +36,39 @@ def test_commands_parse_and_what_they_name_exists(page):
         assert (ROOT / name).exists()
     for name in re.findall(r"\| `(\w+/\w+\.py)`", text):
         assert list(CONFIGS.glob(f"*/{name}"))
-    for link in re.findall(r"\]\(([^)#]+)", text):
-        assert (page.parent / link).exists()
+
+
+def rendered(page):
+    return MarkdownIt().enable("table").render(page.read_text(encoding="utf-8"))
+
+
+def links(page):
+    """The file and the anchor of each link or image within the project."""
+    targets = re.findall(r'(?:href|src)="(?!\w+:)([^"#]*)#?([^"]*)"', rendered(page))
+    return [((page.parent / name).resolve() if name else page, anchor) for name, anchor in targets]
+
+
+@cache
+def anchors(page):
+    """Those that GitHub gives the headings."""
+    titles = re.findall(r"<h\d>(.*?)</h\d>", rendered(page))
+    return {re.sub(r"<.*?>|&\w+;|[^\w -]", "", title).lower().replace(" ", "-") for title in titles}
+
+
+@each_page
+def test_links_lead_to_files_and_headings(page):
+    assert [path for path, _ in links(page) if not path.exists()] == []
+    assert [f"{path.name}#{anchor}" for path, anchor in links(page) if anchor and anchor not in anchors(path)] == []
+
+
+def test_the_readme_lists_every_page():
+    listed = re.findall(r"^\| \[.*?\]\((.*?)\) \|", README.read_text(encoding="utf-8"), re.M)
+    assert sorted(ROOT / name for name in listed) == sorted(PAGES[1:])
+
+
+def test_the_changelog_has_the_packages_version():
+    (version,) = re.findall(r'version="(.*?)"', (ROOT / "setup.py").read_text(encoding="utf-8"))
+    assert re.search(r"^## (\d\S*)", CHANGELOG.read_text(encoding="utf-8"), re.M)[1] == version
 
 
 @pytest.fixture
@@ -44,7 +77,7 @@ def users_folder(tmp_path, monkeypatch, shapes, model_file):
     monkeypatch.chdir(tmp_path)
     shutil.copy(model_file, "yolo-world-v2-s")
     shutil.copytree(shapes, "my_dataset")
-    for name in ("street.jpg", "photos/a.jpg"):
+    for name in ("street.jpg", "photo.jpg", "photos/a.jpg"):
         write_image(tmp_path / name, random_image(160, 120))
     (tmp_path / "prompts.txt").write_text("red square\ndog\n")
     return tmp_path
@@ -56,6 +89,9 @@ def run_line(line, cli, monkeypatch):
     if program.endswith("openvocab"):
         status, _, errors = cli(*arguments, *(["--epochs", 1] if arguments[0] == "finetune" else []))
         assert status == 0, errors
+        return
+    if arguments[:2] == ["-m", "openvocab.data.shapes"]:
+        shutil.copytree("my_dataset", arguments[2])  # the same, with fewer images
         return
     script = next(at for at, argument in enumerate(arguments) if argument.startswith("tools/"))
     monkeypatch.setattr(sys, "argv", arguments[script:])
@@ -78,12 +114,12 @@ def small_configs(monkeypatch):
 
 def test_the_readmes_commands_run(users_folder, small_configs, cli, monkeypatch):
     save_lively(users_folder / "edadet-owl", edadet_config())
-    datasets.write_data_root(users_folder / "data")
-    lines = re.findall(r"^    ((?:openvocab|python|torchrun) .*)$", PAGES[0].read_text(encoding="utf-8"), re.M)
-    assert len(lines) >= 3
-    for line in lines:
+    shutil.copy("yolo-world-v2-s", "owlvit-b32")
+    monkeypatch.delenv("OPENVOCAB_DATA", raising=False)
+    for line in re.findall(r"^    ((?:openvocab|python|torchrun) .*)$", README.read_text(encoding="utf-8"), re.M):
         run_line(line, cli, monkeypatch)
-    assert (users_folder / "out/street.jpg").exists()
+    assert (users_folder / "out/photo.jpg").exists()
+    assert (users_folder / "labelled/annotations/instances_default.json").exists()
     assert len(list(users_folder.glob("work_dirs/*/model.safetensors"))) >= 2
 
 
@@ -91,9 +127,7 @@ def test_the_readmes_commands_run(users_folder, small_configs, cli, monkeypatch)
 def test_the_quickstarts_commands_run(users_folder, small_configs, cli, monkeypatch):
     monkeypatch.delenv("OPENVOCAB_DATA", raising=False)
     command = ["make", "--dry-run", "--no-print-directory", "quickstart", "READY="]  # without the installation
-    draw, *lines = subprocess.check_output(command, cwd=ROOT, text=True).replace("\\\n", "").splitlines()
-    shutil.copytree("my_dataset", draw.partition("-m openvocab.data.shapes ")[2])  # the same, with fewer images
-    for line in lines:
+    for line in subprocess.check_output(command, cwd=ROOT, text=True).replace("\\\n", "").splitlines():
         if not line.startswith(("cat ", "echo ")):
             run_line(line, cli, monkeypatch)
     for name in ("metrics.json", "detections.jsonl", "novel.png"):
