@@ -16,6 +16,8 @@ CHECKS = [
     "tensorboard",
     "playwright",
     "markdown-it-py",
+    "fastapi",  # for the recipe of docs/serving.md
+    "httpx2",  # for its test client
     "ncnn",
     "pnnx",
 ]
