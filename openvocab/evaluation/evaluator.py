@@ -18,7 +18,7 @@ from openvocab.evaluation.metrics import Scores, score
 from openvocab.evaluation.protocols import choose_protocol
 from openvocab.files import is_stream
 from openvocab.inference.backend import Backend
-from openvocab.inference.predictor import Predictor
+from openvocab.inference.predictor import Predictor, learned_parts
 from openvocab.inference.thresholds import default_thresholds
 from openvocab.inference.tiles import check_tile
 from openvocab.media.detections import ImageDetections
@@ -51,7 +51,7 @@ def require_boxes(table: AnnotationTable, advice: str = "") -> None:
 class Evaluator:
     """Detects in a dataset's images, and scores the detections by a protocol.
 
-    protocol: a name, or None for the dataset's usual one.
+    protocol: a name, or None for the dataset's usual one. Under a name, a fine-tuned model keeps its paper's padding.
     results_file: where to write the detections for an official server.
     model_boxes: `score_thr`, and optionally `max_iou`, of the dataset's `model_boxes` that will read that file. Only
         the boxes that it would add are kept. They miss the annotations on purpose, so they are counted and not scored.
@@ -69,6 +69,7 @@ class Evaluator:
         check_outputs(*results_outputs(results_file), inputs=[dataset.table.source])
         self.dataset, self.results_file, self.model_boxes = dataset, results_file, model_boxes
         self.protocol = choose_protocol(protocol, dataset.table)
+        self._is_protocol_named = protocol is not None
         self.tile = tile
         if tile is not None:
             check_tile(tile)
@@ -100,7 +101,7 @@ class Evaluator:
         size: the input size, by default the model's.
         threads: how many images are decoded at a time.
         """
-        square = backend.info.settings.square
+        square = self._pads_to_square(backend)
         predictor = Predictor(backend, self.protocol.score_thr, self.protocol.kept, size, square, tile=self.tile)
         predictor.limits_merged = False
         predictor.set_vocabulary(self.vocabulary)
@@ -108,6 +109,12 @@ class Evaluator:
         for row, found in zip(rows, predictor.detect(inputs), strict=True):
             self._keep(row, self._scored_part(found) if self.tile else found)
             yield row, found
+
+    def _pads_to_square(self, backend: Backend) -> bool:
+        square = backend.info.settings.square
+        if square == "unless_learned":
+            return self._is_protocol_named or not learned_parts(backend, self.vocabulary.prompts, backend.info.learned)
+        return square
 
     def detect_all(self, backend: Backend, size: int | None = None, show_dir: Path | None = None) -> Results:
         """Detect in every image, with a progress bar.

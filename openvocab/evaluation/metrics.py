@@ -14,6 +14,7 @@ from openvocab.data.masks import encode_mask, parse_mask
 from openvocab.data.results import Results
 from openvocab.data.table import AnnotationTable
 from openvocab.errors import UserError
+from openvocab.evaluation.mistakes import is_object
 from openvocab.evaluation.protocols import Protocol
 
 UNDEFINED = -1.0  # for a group without annotations, as in pycocotools
@@ -82,7 +83,7 @@ def score(table: AnnotationTable, results: Results, protocol: Protocol, iou_type
 
 def _class_counts(table: AnnotationTable) -> tuple[list[int], list[int]]:
     """Count each class's images and boxes, without the crowds and the difficult objects that AP ignores."""
-    counted = ~(table.regions["crowd"].to_numpy() | table.regions["difficult"].to_numpy())
+    counted = is_object(table)
     labels, class_count = table.labels[counted], len(table.names)
     pairs = np.unique(table.regions["image"].to_numpy()[counted].astype(np.int64) * class_count + labels)
     images, boxes = (np.bincount(each, minlength=class_count).tolist() for each in (pairs % class_count, labels))

@@ -18,7 +18,8 @@ class Settings(msgspec.Struct, frozen=True):
     """A model's preprocessing and postprocessing.
 
     input_size: the long side that images are scaled to.
-    square: whether evaluation pads images to the full square, or only to the stride.
+    square: whether evaluation pads images to the full square, or only to the stride as prediction does.
+        "unless_learned" is the stride for data that has a learned prompt, if no protocol is named.
     nms_iou: a box that overlaps a better one of its class by more is dropped.
     score_thr: prediction's default.
     resize: "letterbox" centres the scaled image on grey. The others always give the full square: "stretch" scales
@@ -30,7 +31,7 @@ class Settings(msgspec.Struct, frozen=True):
     """
 
     input_size: int = 640
-    square: bool = True
+    square: bool | Literal["unless_learned"] = True
     nms_iou: float = 0.7
     score_thr: float = 0.25
     resize: Resize = "letterbox"

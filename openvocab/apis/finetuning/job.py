@@ -7,14 +7,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from mmengine.config import Config
-from msgspec.structs import replace
 
 from openvocab.apis.finetuning.best_model import BestModelHook
 from openvocab.apis.finetuning.folders import Request, choose_folder, read_request
 from openvocab.apis.finetuning.recipe import finetuning_config, model_settings
 from openvocab.apis.finetuning.report import Comparison, Run, write_report
-from openvocab.apis.finetuning.thresholds import store_thresholds
-from openvocab.apis.opening import absolute_model, open_torch_backend
+from openvocab.apis.finetuning.thresholds import open_with_stride_padding, store_thresholds
+from openvocab.apis.opening import absolute_model
 from openvocab.data.dataset import RegionTextDataset, open_dataset
 from openvocab.data.discovery import find_all_splits, readable, with_role
 from openvocab.data.model_boxes import is_model_labelled
@@ -51,7 +50,7 @@ class Finetuned(NamedTuple):
 class _Trained(NamedTuple):
     """How the kept model validated.
 
-    results: its detections, or None if it is not the last epoch's.
+    results: its detections, or None if it is not the last epoch's, or an edited config names a protocol.
     kept_epoch: after which it was validated.
     """
 
@@ -208,8 +207,8 @@ def _train(folder: Path, validation: Evaluator, device: str, resume: bool) -> _T
         runner = jobs.train(config, folder, device)
         best = next((hook.best for hook in runner.hooks if isinstance(hook, BestModelHook)), None)
         kept_epoch = best["epoch"] if best else runner.epoch
-        is_last = kept_epoch == runner.epoch
-        results = read_results(results_file, validation.dataset.table, masks=False) if is_last else None
+        is_usable = kept_epoch == runner.epoch and not config.val_evaluator.get("protocol")
+        results = read_results(results_file, validation.dataset.table, masks=False) if is_usable else None
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
     scores = Scores(read_json(folder / "metrics.json"), read_json(folder / "metrics_by_class.json"))
@@ -218,8 +217,7 @@ def _train(folder: Path, validation: Evaluator, device: str, resume: bool) -> _T
 
 def _scores(model: str | Path, evaluators: list[Evaluator], size: int | None, device: str) -> list[Scores]:
     """Score a model on each dataset, with the padding of `predict`, as the fine-tuned model is validated."""
-    backend = open_torch_backend(model, device)
-    backend.info.settings = replace(backend.info.settings, square=False)
+    backend = open_with_stride_padding(model, device)
     return [evaluator.score([evaluator.detect_all(backend, size)]) for evaluator in evaluators]
 
 

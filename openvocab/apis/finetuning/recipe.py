@@ -25,7 +25,8 @@ def model_settings(model: dict[str, Any], dataset: RegionTextDataset, mode: str)
     table = dataset.table
     model = with_learned(model, [each[0] for each in table.classes["prompts"].to_pylist()])
     model["text_encoder"] = model["text_encoder"] | ({"frozen": True} if "frozen" in model["text_encoder"] else {})
-    model["square"] = False  # validation and `evaluate` pad as `predict` does
+    if model.get("square", True):  # on this data, validation and `evaluate` pad as `predict` does
+        model["square"] = "unless_learned"
     if mode == "prompts":
         return {"model": model, "trainable": ["learned."]}
     if mode == "extend":

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+from msgspec import structs
 from tqdm import tqdm
 
 from openvocab.apis.opening import open_torch_backend
@@ -47,6 +48,13 @@ class Predictions(NamedTuple):
     size: int
 
 
+def open_with_stride_padding(model: str | Path, device: str) -> Backend:
+    """Open a model so that evaluation pads any data as `predict` does, whatever the model's paper does."""
+    backend = open_torch_backend(model, device)
+    backend.info.settings = structs.replace(backend.info.settings, square=False)
+    return backend
+
+
 def store_thresholds(
     model: Path,
     training: AnnotationTable,
@@ -60,11 +68,11 @@ def store_thresholds(
 
     model: as training wrote it, without thresholds.
     training, validation: the data that it was fine-tuned and validated on.
-    validated: its detections from validation, if they are at hand.
+    validated: its detections from validation, if they are at hand and no protocol was named for them.
     ap50: its AP50 there.
     earlier: the thresholds of the model that it started from, if their classes' weights were left alone.
     """
-    backend, saved = open_torch_backend(model, device), SavedModel.read(model)
+    backend, saved = open_with_stride_padding(model, device), SavedModel.read(model)
     trained_prompts = [prompts[0] for prompts in training.classes["prompts"].to_pylist()]
     retrained = match_prompts(saved.prompts, trained_prompts, backend.encode)  # also under an earlier spelling
     tuned = [name for name, prompt in zip(saved.classes, saved.prompts, strict=True) if prompt in retrained]
@@ -73,11 +81,14 @@ def store_thresholds(
     settings, names = backend.info.settings, set(validation.table.names)
     if training.kind == "grounding":  # a model does not keep phrases as classes, so `predict` is given them
         dataset, untuned = validation, set()
-        results = Evaluator(validation).detect_all(backend) if validated is None else validated
+        if validated is not None and not names.isdisjoint(training.names):  # or validation had the paper's padding
+            results = validated
+        else:
+            results = Evaluator(validation).detect_all(backend)
     else:
         dataset, untuned = _with_classes_of(training, validation), set(saved.classes) - set(tuned)
         # Other prompts bear on a class's scores, so validation's detections serve only if it had the same ones.
-        if validated is not None and names == set(tuned) and not untuned and not settings.square:
+        if validated is not None and names == set(tuned) and not untuned:
             results = validated
         else:
             results = _predict(backend, dataset, kept | dict.fromkeys(tuned, _LOWEST_THRESHOLD))

@@ -11,6 +11,7 @@ from openvocab import Detector
 from openvocab.apis.finetuning import job, thresholds
 from openvocab.apis.finetuning.charts import logged_curves
 from openvocab.apis.finetuning.job import choose_splits
+from openvocab.apis.opening import open_torch_backend
 from openvocab.data.dataset import open_dataset
 from openvocab.engine.train_loop import TrainLoop
 from openvocab.errors import UserError
@@ -40,13 +41,18 @@ def test_other_prompts_give_identical_detections_afterwards(tmp_path, data, mode
     before, model = sorted(data.rglob("*")), tmp_path / "start.safetensors"
     replace(load_model(model_file), class_thresholds={"red bus": 0.9}).write(model)
     for number, mode in enumerate(modes):
-        options = ["--mode", mode, "--epochs", 2, "--work-dir", tmp_path / str(number), "--check", shapes]
-        status, _, errors = cli("finetune", model, data, *options)
+        options = ["--mode", mode, "--epochs", 2, "--work-dir", tmp_path / str(number)]
+        check = ["--check", shapes] if number == len(modes) - 1 else []  # only the last report is read
+        status, _, errors = cli("finetune", model, data, *options, *check)
         assert status == 0, errors
         model = tmp_path / f"{number}/model.safetensors"
     assert sorted(data.rglob("*")) == before
     assert exact(model).names == ["cat", "dog", "red bus", *NAMES]
     assert load_model(model).class_thresholds["red bus"] == 0.9
+    other = datasets.write_json(tmp_path / "other/a.json", datasets.detection(tmp_path / "other/images", ["dog"], 1))
+    old, new = (Evaluator(open_dataset(other)).detect_all(open_torch_backend(each)) for each in (model_file, model))
+    assert len(old.scores)
+    assert np.array_equal(old.scores, new.scores)  # with the same padding
     for engine in ("torch", "auto"):
         old, new = (Detector(each, ["cat", "dog"], engine=engine)(IMAGE) for each in (model_file, model))
         assert_same_detections(new, old, pixels=0, score=0)

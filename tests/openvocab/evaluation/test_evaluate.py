@@ -5,7 +5,11 @@ import shutil
 import pytest
 
 from openvocab import Detector
+from openvocab.data.dataset import open_dataset
+from openvocab.evaluation.evaluator import Evaluator
+from openvocab.models.torch_backend import TorchBackend
 from tests import datasets
+from tests.builders import lively, yolo_config
 from tests.oracles import NAMES, coco_evaluation
 
 
@@ -42,6 +46,17 @@ def test_every_format_and_order_gives_the_metrics_of_pycocotools(tmp_path, conte
     assert metrics(datasets.write_json(tmp_path / "b.json", content)) == expected
     for write in (datasets.as_voc, datasets.as_yolo):
         assert metrics(write(content, tmp_path / "images", tmp_path / write.__name__)) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("resize", ["letterbox", "stretch"])
+def test_a_finetuned_model_is_padded_as_in_predict_only_on_its_own_classes(tmp_path, resize):
+    backend = TorchBackend(lively(yolo_config(input_size=96, square="unless_learned", learned=["cat"], resize=resize)))
+    shapes, run = [], backend.run
+    backend.run = lambda pixels, *rest: shapes.append(pixels.shape[1:3]) or run(pixels, *rest)
+    for names, protocol in [(["cat", "dog"], None), (["cat", "dog"], "coco"), (["dog"], None)]:
+        path = datasets.write_json(tmp_path / "a.json", datasets.detection(tmp_path / "images", names, count=1))
+        Evaluator(open_dataset(path), protocol).detect_all(backend)
+    assert shapes == [(64, 96) if resize == "letterbox" else (96, 96), (96, 96), (96, 96)]
 
 
 def test_an_unreadable_image_is_an_error(tmp_path, shapes, model_file, refused):
