@@ -97,7 +97,7 @@ def test_the_counts_are_those_of_predict(tmp_path, model_file, page, cli, export
     show(page, tmp_path, store_thresholds(model, dataset.table, dataset, None, 0.5, earlier, "cpu"))
     threshold = float(page.inner_text("#threshold"))
     assert load_model(model).class_thresholds == {"red bus": 0.7, "cat": threshold, "dog": threshold}
-    assert "a little optimistic" in page.inner_text("#predict")
+    assert all(text in page.inner_text("#predict") for text in ("a little optimistic", "--precision fp32"))
 
     options = ["--precision", "fp32", "--engine", "torch"]
     if exported:
@@ -206,6 +206,13 @@ def test_the_verdict_on_a_model_that_finds_everything(tmp_path, page, ap, verdic
     assert page.inner_text("#verdict h2") == f"The model {verdict}"
     assert page.locator("#advice").count() == (ap == 1)
     assert "from the training images" in page.inner_text("#verdict")
+
+
+def test_a_model_that_is_mostly_wrong_gets_advice(tmp_path, page):
+    objects = [(0, [20 * at, 0, 10, 10]) for at in range(4)]
+    show(page, tmp_path, scripted(tmp_path, ["cat"], objects, objects[:1]))
+    assert page.inner_text("#verdict h2") == "The model has learned, but makes many mistakes."
+    assert (page.locator("#advice").count(), page.get_attribute("#verdict", "class")) == (1, "mixed")
 
 
 def test_a_thousand_classes_leave_the_page_short(tmp_path, page):
