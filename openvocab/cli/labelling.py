@@ -31,7 +31,7 @@ def add_commands(commands: Commands) -> None:
         parser.add_argument(option, metavar="X", type=float, help="with CAPTIONS (default: the teacher's)")
 
 
-def label(first: Path | None, second: Path | None, **options: Any) -> None:
+def label(first: Path | None, second: Path | None, **options: Any) -> int:
     """Turn images into a model-labelled dataset, from class names or from captions."""
     given = {name: value for name, value in options.items() if value is not None}
     has_names = "prompts" in given or "prompts_file" in given
@@ -49,6 +49,8 @@ def label(first: Path | None, second: Path | None, **options: Any) -> None:
         raise UserError("Give one folder of IMAGES and then --prompts or --prompts-file, or give CAPTIONS and IMAGES.")
     for what, count in counts.items():
         print(f"{count:>12,}  {what}")
+    # Captions from the web always name some missing images, so those runs only count them.
+    return 1 if counts.get("images skipped") else 0
 
 
 def _refuse(options: dict[str, str], given: dict[str, Any], reason: str) -> None:

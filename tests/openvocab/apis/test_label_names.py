@@ -178,6 +178,13 @@ def test_damaged_files_cost_no_more_than_their_images(label, teacher, tmp_path, 
     assert label(score_thr=0.5)["images skipped"] == 1
 
 
+def test_the_status_tells_that_a_photo_was_skipped(label, teacher, tmp_path, model_file, cli):
+    command = ["label", tmp_path / "photos", "--out", tmp_path / "out", "--teacher", model_file, "--prompts", *PROMPTS]
+    assert cli(*command)[0] == 0
+    (tmp_path / "photos/corrupt.jpg").write_bytes(b"junk")
+    assert cli(*command)[0] == 1
+
+
 def test_copies_have_names_that_windows_takes():
     files = ["aux/con.jpg", "end./a?.png", "end./a*.png", "\udcff.jpg"]
     assert distinct_names(files, flat=False) == ["_aux/_con.jpg", "end_/a_.png", "end_/a_-2.png", "_.jpg"]
