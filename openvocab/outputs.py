@@ -50,6 +50,7 @@ INSPECTION = Kind("a result of `inspect`", rb'\A\{\s*"splits": \{.*\n "problems"
 SUMMARY = Kind("a result of `info`", rb'\A\{\s*"conditions": .*\n "missing": \[')
 GROUNDING = Kind("a result of `label`", rb'\A\{\s*"info": ?\{[^{}]*"model_labelled": ?true')
 EXPORT = Kind("an export of ours", rb'openvocab(\x12.{1,5}\{"| value="\{&quot;)format_version')  # ONNX or OpenVINO
+EXPORT_PART = Kind("a text or fold graph of an export of ours", EXPORT.signature + rb"(?![^{}]*info)")
 OPENVINO_WEIGHTS = Kind("part of an export of ours", rb"\A(?!)")  # never recognised without their graph
 SAVED_PROMPTS = Kind("a file of saved prompts", rb'\A.{8}\{"__metadata__":\{"openvocab_prompts":')
 

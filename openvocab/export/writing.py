@@ -24,7 +24,7 @@ from openvocab.inference.predictor import embed, unreadable_prompts
 from openvocab.inference.runtimes import FP32_KEY, METADATA_KEY
 from openvocab.inference.thresholds import stored_thresholds
 from openvocab.models.torch_backend import TorchBackend
-from openvocab.outputs import EXPORT, OPENVINO_WEIGHTS, check_outputs
+from openvocab.outputs import EXPORT, EXPORT_PART, OPENVINO_WEIGHTS, check_outputs
 from openvocab.text.scripts import warn_of_unknown_script
 from openvocab.text.vocabulary import Vocabulary
 
@@ -38,11 +38,15 @@ def check_export_path(path: Path, baked: bool, inputs: Iterable[PathLike | None]
     baked: whether the vocabulary is baked in, so that there are no graphs beside the main one.
     inputs: the files that the export reads.
     """
-    graphs = [path] if baked else [path, *(companion(path, role) for role in ("fold", *TEXT_ROLES))]
+    graphs = {path: EXPORT} | dict.fromkeys([] if baked else _parts(path), EXPORT_PART)
     # Weights have no signature. They are ours if the graph beside them is.
     lone_weights = [each.with_suffix(".bin") for each in graphs if each.suffix == ".xml" and not each.exists()]
-    outputs = [(each, EXPORT) for each in graphs] + [(each, OPENVINO_WEIGHTS) for each in lone_weights]
-    check_outputs(*outputs, inputs=inputs)
+    check_outputs(*graphs.items(), *((each, OPENVINO_WEIGHTS) for each in lone_weights), inputs=inputs)
+
+
+def _parts(path: Path) -> list[Path]:
+    """List the graphs that an export may have beside its main one."""
+    return [companion(path, role) for role in ("fold", *TEXT_ROLES)]
 
 
 def export(
@@ -113,7 +117,18 @@ def export(
             text: dict[str, Any] = {"tokenizer": encoder.loaded_tower().tokenizer, "templates": encoder.templates}
             text["text_graphs"] = len(encoders)
             graphs[companion(path, role)] = _finished(trace_text(encoder), shared | text, path)
-    return [file for target in reversed(graphs) for file in _save(graphs[target], target)]  # the main file last
+    files = [file for target in reversed(graphs) for file in _save(graphs[target], target)]  # the main file last
+    _remove_earlier_parts(each for each in _parts(path) if each not in graphs)
+    return files
+
+
+def _remove_earlier_parts(paths: Iterable[Path]) -> None:
+    """Delete the graphs of an export that was replaced, which nothing can run. Other files of those names stay."""
+    for path in paths:
+        if path.is_file() and path.stat().st_size and EXPORT_PART.describes(path):
+            if path.suffix == ".xml":
+                path.with_suffix(".bin").unlink(missing_ok=True)
+            path.unlink()
 
 
 def _finished(graph: onnx.ModelProto, metadata: dict[str, Any], path: Path) -> "onnx.ModelProto | openvino.Model":

@@ -1,4 +1,5 @@
 import json
+import shutil
 import subprocess
 import sys
 
@@ -49,7 +50,7 @@ def test_a_baked_export_gives_pytorchs_detections(tmp_path, cli, version, name, 
 
 
 @pytest.mark.parametrize(("version", "name"), [("v1", "a.onnx"), ("v2", "a.xml")])
-def test_an_export_takes_new_prompts_without_torch(tmp_path, cli, monkeypatch, version, name):
+def test_an_export_takes_new_prompts_without_torch(tmp_path, model_file, cli, refused, monkeypatch, version, name):
     model = save_lively(tmp_path / "model.safetensors", yolo_config(version, text_encoder={"type": "ClipTextEncoder"}))
     assert cli("export", model, "--out", tmp_path / name)[0] == 0
     prompt_lists = [["a striped umbrella"], [f"thing {number}" for number in range(85)]]
@@ -71,6 +72,12 @@ sys.exit(main())"""
     run = subprocess.run([sys.executable, "-c", script, *arguments], cwd=tmp_path, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
     assert json.loads(run.stdout)["width"] == 1280
+
+    # A baked export in its place takes its parts away, but not a whole export that has the name of one.
+    other = shutil.copy(tmp_path / name, tmp_path / name.replace(".", ".text2."))
+    assert f"{other} exists" in refused("export", model, "--out", tmp_path / name)
+    assert cli("export", model_file, "--out", tmp_path / name, "--prompts", "dog")[0] == 0
+    assert list(tmp_path.glob("a.*.*")) == [other]
 
 
 def test_int8_prints_the_ap_before_and_after(tmp_path, model_file, shapes, cli):
