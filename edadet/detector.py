@@ -116,7 +116,9 @@ class EdaDet(OpenVocabularyDetector):
     def keep_frozen_features(self, folder: Path) -> None:
         if self.predicts_masks or not isinstance(self.proposer, DetrProposer):
             raise UserError("`feature_cache` keeps too little for masks or for an RPN. Remove it from the config.")
-        self.frozen_features = FrozenFeatures(folder, self.proposer, self._proposer_config, self._clip.config)
+        self.frozen_features = FrozenFeatures(
+            folder, self.proposer, self._proposer_config, self.clip(), self._clip.config
+        )
 
     def background_embeddings(self) -> Tensor | None:
         """Give the (N, D) embeddings of the background names, or None if there are none."""

@@ -23,17 +23,22 @@ class FrozenFeatures:
 
     folder: it gets a subfolder for each network and precision, so that any runs can share it.
     proposer, proposer_config: the detector's. If any of it is trained, only CLIP's features are kept.
-    clip_config: that of CLIP's image tower.
+    clip, clip_config: CLIP's image tower, or None if the classifier uses none, and its config.
     """
 
     def __init__(
-        self, folder: Path, proposer: DetrProposer, proposer_config: dict[str, Any], clip_config: dict[str, Any]
+        self,
+        folder: Path,
+        proposer: DetrProposer,
+        proposer_config: dict[str, Any],
+        clip: nn.Module | None,
+        clip_config: dict[str, Any],
     ) -> None:
-        self.folder, self._clip_name = folder, f"clip-{_digest(clip_config)}"
+        self.folder, self._clip_name = folder, f"clip-{_digest(clip_config, clip) if clip else None}"
         self._proposer_name = None
         if not any(each.requires_grad for each in proposer.parameters()):
             network = {key: value for key, value in proposer_config.items() if key != "loss"}
-            self._proposer_name = f"proposer-{_digest([network, weights_digest(proposer.state_dict().values())])}"
+            self._proposer_name = f"proposer-{_digest(network, proposer)}"
 
     def propose(self, proposer: Proposer, images: Tensor) -> Proposals:
         """Give `proposer(images)`, as far as `DetrProposer.to_features` keeps it."""
@@ -83,5 +88,6 @@ def propose_and_embed(
     return proposals, classifier.semantics(images, proposals, frozen.tower(clip) if frozen and clip else clip)
 
 
-def _digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+def _digest(config: dict[str, Any], network: nn.Module) -> str:
+    identity = json.dumps([config, weights_digest(network.state_dict().values())], sort_keys=True)
+    return hashlib.sha256(identity.encode()).hexdigest()[:16]

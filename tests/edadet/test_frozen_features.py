@@ -62,6 +62,10 @@ def test_features_are_not_taken_from_other_weights_nor_kept_for_a_trained_backbo
         model.keep_frozen_features(tmp_path)
         classifier_losses(model)
         assert passes == {TimmStages: expected, DenseClip: 2}
+    model.clip().visual.conv1.weight.mul_(2)
+    model.keep_frozen_features(tmp_path)
+    classifier_losses(model)
+    assert passes[DenseClip] == 4
 
 
 def test_epochs_runs_and_tests_share_the_features(tmp_path, shapes, passes):

@@ -1,5 +1,5 @@
 # Row 4.2 of Table 4 at a small scale, for a CPU: only the classifier is trained, on about a thousand images.
-# The backbone and the proposals are the public DETR's, which has seen the novel classes' boxes.
+# The backbone and the proposals are the public DETR's, which was trained on the novel classes too.
 _base_ = "../../_base_/edadet.py"
 model = dict(
     input_size=512,
