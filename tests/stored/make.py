@@ -51,7 +51,7 @@ def save_coarse(path, config, class_thresholds):
 
 def make(number):
     shared = {"text_encoder": {"type": "HashTextEncoder", "dim": 8}, "learned": NAMES, "masks": True}
-    config = yolo_config(**shared) | {"masks": False, "antialias": False}
+    config = yolo_config(**shared) | {"masks": False, "antialias": False, "square": "unless_learned"}
     save_coarse("model.safetensors", config, THRESHOLDS)
     classifier = {"type": "DenseClassifier", "hidden": 8, "clip_weight": 0, "temperature": 1}
     edadet = edadet_config(classifier | {"stages": [2, 3, 4, 5], "stride": 16}, **shared)
