@@ -47,7 +47,9 @@ class LabelLayout:
         (x1, y1, x2, y2), line = box, self.line
         above = max(0, y1 - line)
         tops = [above + row * line for row in range(_STACKED + 1) if row == 0 or above + row * line < y2]
-        corners = [(x, y) for y in (*tops, y2) for x in (x1, x2 - length)]
+        is_low = y2 - y1 < 2 * line  # a label inside would hide the object
+        tops = [above, y2, y2 + line] if is_low else [*tops, y2]
+        corners = [(x, y) for y in tops for x in (x1, x2 - length)]
         corners.sort(key=lambda corner: corner[0] != x1)  # the labels of one box read as a list
         x, y = np.clip(corners, 0, (self.width - length, self.height - line)).T[..., None]
         left, top, right = self._taken.T

@@ -47,6 +47,11 @@ def test_every_label_of_a_crowd_can_be_read(count, width, height):
     assert len(written(width, height, crowd(count, width, height))) == count
 
 
+def test_a_small_box_is_not_hidden_by_its_own_labels():
+    for _, top, _, height in written(640, 480, detections([[300, 200, 330, 220]] * 3)):
+        assert top + height <= 200 or top >= 220
+
+
 def test_labels_without_room_are_counted_and_the_best_stay():
     found = crowd(300, 640, 480)
     with mock.patch.object(labels, "_ink", wraps=labels._ink) as ink:
