@@ -29,6 +29,7 @@ from openvocab.hardware import choose_device
 from openvocab.models.building import detector_class, storable
 from openvocab.models.feature_cache import sharing_features
 from openvocab.models.loading import load_model
+from openvocab.outputs import free_path
 
 logger = logging.getLogger(__name__)
 
@@ -129,6 +130,8 @@ def finetune(
     with sharing_features() if mode == "prompts" else nullcontext():
         before = None if scratch else _scores(model, evaluators, request.size, device)
         if config is not None:
+            if earlier and (folder / "config.py").exists():  # it may have been edited
+                (folder / "config.py").rename(free_path(folder / "earlier_config.py"))
             _write_config(config, folder / "config.py")
         request.write(folder)
 

@@ -129,7 +129,7 @@ def test_a_resumed_run_keeps_the_best_model_and_reports_all_epochs(
             raise SystemExit(128 + signal.SIGKILL)
         run_step(loop, *args, **kwargs)
 
-    script_validation(monkeypatch, [0.1, 0.2, 0.6, 0.1, 0.5, 0.3, 0.3])
+    script_validation(monkeypatch, [0.1, 0.2, 0.6, 0.1, 0.5, 0.3, 0.3, 0.1, 0.2, 0.6])
     with monkeypatch.context() as patch:
         patch.setattr(TrainLoop, "_run_step", stop_in_third_epoch)
         with pytest.raises(SystemExit):
@@ -154,6 +154,11 @@ def test_a_resumed_run_keeps_the_best_model_and_reports_all_epochs(
     assert cli("train", folder / "config.py", "--resume")[0] == 0
     assert_second_epoch_is_kept()
     assert not Path("work_dirs/config").exists()
+
+    edited = (folder / "config.py").read_text() + "# mine\n"
+    (folder / "config.py").write_text(edited)
+    assert cli(*command[:5], "--work-dir", folder, "--resume", "--epochs", 5)[0] == 0
+    assert (folder / "earlier_config.py").read_text() == edited
 
 
 def test_a_config_starts_from_scratch(tmp_path, data, shapes, cli, refused):
