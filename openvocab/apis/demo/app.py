@@ -29,7 +29,7 @@ def build_app(demo: Demo) -> Starlette:
         """`action` is given the address's parameters and the body. What it gives is sent as JSON, or is a file."""
 
         async def respond(request: Request) -> Response:
-            if request.headers.get("sec-fetch-site", "none") not in ("none", "same-origin"):
+            if _is_from_another_site(request):
                 return PlainTextResponse("Only the demo's own page may ask this.", 403)
             parameters, body = {**request.query_params, **request.path_params}, await request.body()
             try:
@@ -57,6 +57,13 @@ def build_app(demo: Demo) -> Starlette:
     ]
     hosts = Middleware(TrustedHostMiddleware, allowed_hosts=["127.0.0.1", "localhost"])
     return Starlette(routes=routes, middleware=[hosts], max_body_size=_MOST_BYTES)
+
+
+def _is_from_another_site(request: Request) -> bool:
+    if site := request.headers.get("sec-fetch-site"):
+        return site not in ("none", "same-origin")
+    own = f"http://{request.url.netloc}"
+    return request.headers.get("origin", own) != own  # all that Safari sent before 16.4
 
 
 def _page_file(path: Path) -> Route:

@@ -3,13 +3,12 @@
 import io
 import os
 import re
-import shutil
 import socket
 import threading
-import time
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import partial
+from http.client import HTTPConnection
 from types import SimpleNamespace
 from unittest import mock
 
@@ -19,7 +18,7 @@ import pillow_heif
 import pytest
 import uvicorn
 from PIL import Image
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from openvocab import Detector
 from openvocab.apis.demo import app, search, serve, service
@@ -29,6 +28,7 @@ from openvocab.apis.finetuning import examples
 from openvocab.apis.opening import open_backend
 from openvocab.media import labels
 from openvocab.models.model_file import SavedModel
+from tests.browser import open_browser
 from tests.builders import random_image
 
 IMAGE = random_image(400, 300)
@@ -93,11 +93,9 @@ def server(tuned):
 
 @pytest.fixture(scope="module")
 def browser():
-    if not (chromium := shutil.which("chromium")):
-        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("chromium is not installed")
-    expect.set_options(timeout=60_000)
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium)
+    expect.set_options(timeout=180_000)  # an export, on a busy machine
+    with open_browser() as browser:
+        yield browser
 
 
 @pytest.fixture(scope="module")
@@ -162,7 +160,7 @@ def test_the_page_opens_before_lvis_is_embedded_and_then_shows_progress(page, mo
     replace(SavedModel.read(model_file), classes=[], prompts=[]).write(tmp_path / "bare.safetensors")
     with (
         mock.patch.dict(os.environ, OPENVOCAB_CACHE=str(tmp_path / "cache")),
-        mock.patch.object(search, "_SECONDS_PER_ANSWER", 0),
+        mock.patch.multiple(search, _SECONDS_PER_ANSWER=0, _PROMPTS_PER_STEP=1),  # so that it lasts
         serving(tmp_path / "bare.safetensors") as server,
     ):
         says(load(page, server), "1,203 everyday things")
@@ -172,6 +170,7 @@ def test_the_page_opens_before_lvis_is_embedded_and_then_shows_progress(page, mo
         expect(page.locator("#progress[value]")).to_be_visible()
         enter(page, "dog")  # need not wait for them
         expect(page.locator("#classes bdi")).to_have_text(["dog"])
+        assert len(server.demo.searcher._embedded) < 1000
 
 
 @pytest.mark.parametrize("screen", [DESKTOP, PHONE], ids=["desktop", "phone"])
@@ -243,18 +242,20 @@ def test_a_sentence_says_why_there_is_no_result(page, predict):
     says(page, re.compile(r"Nothing found.*best score is 0\.\d+"))
 
 
-def test_a_text_file_a_heic_photo_and_one_that_has_expired(page, server, predict, monkeypatch):
+def test_a_text_file_a_heic_photo_and_one_that_has_expired(page, server, predict):
     choose(page, name="notes.jpg", content=b"Buy milk.")
     expect(page.locator("#status")).to_have_text(re.compile(r"^notes\.jpg is damaged, or is not an image\.[^/\\]*$"))
     heic = io.BytesIO()
     pillow_heif.from_pillow(Image.fromarray(random_image(160, 120))).save(heic)
-    monkeypatch.setattr(server.demo.photos, "seconds", 0.5)
-    earlier = set(server.demo.photos._items)
     choose(page, name="IMG_0001.HEIC", content=heic.getvalue())
     shows(page, predict(image=heic.getvalue()))
-    while set(server.demo.photos._items) - earlier:
-        time.sleep(0.1)
-    monkeypatch.undo()
+    photos = server.demo.photos
+    with mock.patch.object(photos, "seconds", 0.05), photos._lock:
+        *_, key = photos._items
+        photos.get(key)  # starts the shorter time
+        _, timer = photos._items[key]
+    timer.join(60)
+    assert key not in photos._items
     enter(page, "bird")
     shows(page, predict("bird", image=heic.getvalue()))
     with mock.patch.object(server.backend, "run", side_effect=OSError("/home/me/secret")):
@@ -317,10 +318,21 @@ def test_an_example_stays_in_its_tab_and_the_export_is_what_the_page_shows(page,
     shows(page, predict("cat, patch", 0.5))
 
 
-@pytest.mark.parametrize("headers", [{"Host": "other.example"}, {"Sec-Fetch-Site": "cross-site"}])
+@pytest.mark.parametrize(
+    "headers", [{"Host": "other.example"}, {"Sec-Fetch-Site": "cross-site"}, {"Origin": "http://other.example"}]
+)
 def test_only_the_page_itself_is_answered(window, server, headers):
     assert window.request.get(server.address + "api/model").ok
+    assert window.request.get(server.address + "api/model", headers={"Origin": server.address.rstrip("/")}).ok
     assert not window.request.get(server.address + "api/model", headers=headers).ok
+
+
+def test_the_server_is_on_loopback_and_bounds_uploads(server):
+    (listener,) = server.server.servers[0].sockets
+    assert listener.getsockname()[0] == "127.0.0.1"
+    with closing(HTTPConnection(*listener.getsockname(), timeout=60)) as connection:
+        connection.request("POST", "/api/photos", headers={"Content-Length": str(101 << 20)})
+        assert connection.getresponse().status == 413
 
 
 def test_a_busy_port_names_the_option(model_file, refused):
