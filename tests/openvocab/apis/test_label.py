@@ -6,7 +6,9 @@ import subprocess
 import sys
 import tarfile
 from collections import Counter
+from functools import cache
 from types import SimpleNamespace
+from unittest import mock
 
 import cv2
 import numpy as np
@@ -21,11 +23,19 @@ from openvocab.data.dataset import open_dataset
 from openvocab.engine import jobs
 from openvocab.errors import UserError
 from openvocab.media.detections import ImageDetections
+from openvocab.text.encoders import ClipTextEncoder
+from openvocab.text.towers import load_clip
 from tests.builders import random_image, write_config
 from tests.shared import ROOT
 
 PAIRS = [("a.jpg", 'A "red" bus, parked'), ("b é.jpg", "a dog"), ("a.jpg", "a cat")]
 CPU = torch.device("cpu")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def clip_is_loaded_once():
+    with mock.patch.multiple(Labeller.__module__, load_clip=cache(load_clip), ClipTextEncoder=cache(ClipTextEncoder)):
+        yield
 
 
 def test_every_input_form_gives_each_image_once(tmp_path):
