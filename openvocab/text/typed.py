@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import replace
 
 from openvocab.errors import some_of
@@ -20,15 +20,15 @@ def split_synonyms(text: str) -> list[str]:
     return [each for each in text.split("|") if each.strip()]
 
 
-def split_classes(texts: Iterable[str]) -> list[list[str]]:
+def split_classes(texts: Sequence[str]) -> list[list[str]]:
     """Split texts into classes at commas, semicolons and line breaks, and each class into its synonyms.
 
-    A text without any prompt stays, for `Vocabulary.of` to refuse.
+    A blank text stays, and separators alone give a blank prompt, for `Vocabulary.of` to refuse.
     """
     classes = []
     for text in texts:
-        classes += list(filter(None, map(split_synonyms, _BETWEEN_CLASSES.split(text)))) or [[text]]
-    return classes
+        classes += list(filter(None, map(split_synonyms, _BETWEEN_CLASSES.split(text)))) if text.strip() else [[text]]
+    return [[""]] if texts and not classes else classes
 
 
 def typed_vocabulary(prompts: Prompts) -> Vocabulary:

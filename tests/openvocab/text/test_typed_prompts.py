@@ -17,6 +17,7 @@ from openvocab.models.building import build_detector, with_learned
 from openvocab.text.encoders import ClipTextEncoder, TextEncoder
 from openvocab.text.prompt_files import read_prompts
 from openvocab.text.tokenizer import Tokenizer
+from openvocab.text.typed import split_classes, typed_vocabulary
 from tests.builders import HashTextEncoder, random_image, save_lively, yolo_config
 
 IMAGE = random_image(120, 80)
@@ -148,3 +149,10 @@ def test_a_tokenizer_knows_the_scripts_that_it_has_many_tokens_of():
     letters = [chr(code) for code in range(0x430, 0x440)]
     words = {word: index for index, word in enumerate(a + b for a in letters for b in letters)}
     assert Tokenizer(tokenizers.Tokenizer(tokenizers.models.WordLevel(words)).to_str(), 8).scripts == {"CYRILLIC"}
+
+
+@pytest.mark.parametrize("text", [",", "，", " | ;"])
+def test_separators_alone_are_no_prompt(text):
+    with pytest.raises(UserError, match="not blank"):
+        typed_vocabulary(text)
+    assert split_classes(["cat", text, "dog"]) == [["cat"], ["dog"]]
