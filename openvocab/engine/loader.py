@@ -1,5 +1,6 @@
 """Training batches, from a config's `train_dataloader`."""
 
+import gc
 import signal
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -109,7 +110,12 @@ class TrainingLoader:
             pin_memory=torch.cuda.is_available(),
             worker_init_fn=_outlast_preemption,
         )
-        batches = iter(loader)
+        # A forked worker must not collect our garbage: freeing a runtime or a decoder there waits for its lost threads.
+        gc.freeze()
+        try:
+            batches = iter(loader)
+        finally:
+            gc.unfreeze()
         try:
             yield batches
         finally:  # at exit Python would wait for ever for workers that ignore SIGTERM

@@ -1,5 +1,8 @@
+import gc
 import json
+import os
 import shutil
+from contextlib import closing
 
 import pytest
 import torch
@@ -9,7 +12,7 @@ from mmengine.registry import HOOKS
 from mmyolo.models.layers import ExpMomentumEMA
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from openvocab.engine import jobs
+from openvocab.engine import jobs, loader
 from openvocab.engine.ema import FusedExpMomentumEMA
 from openvocab.engine.schedulers import WarmupLinearLR
 from openvocab.models.building import build_detector
@@ -38,8 +41,8 @@ def test_train_then_test_as_openmmlab_users_do(tmp_path, shapes, cli, monkeypatc
     backends = "visualizer = dict(vis_backends=[dict(type='TensorboardVisBackend')])"
     config, work = write_config(tmp_path, shapes, backends), tmp_path / "work"
     options = ["--cfg-options", "log_level=INFO", "default_hooks.logger.interval=3", "train_dataloader.num_workers=1"]
-    status, log, _ = cli("train", config, "--work-dir", work, *options)
-    assert status == 0
+    status, log, errors = cli("train", config, "--work-dir", work, *options)
+    assert status == 0, errors
     assert all(word in log for word in ("eta:", "images/s:", "data_wait:"))
     assert len(encoded) == len(set(encoded)) == 31  # the names and the blank, each once
     assert len(EventAccumulator(str(next(work.glob("*/vis_data")))).Reload().Scalars("loss")) == 4
@@ -54,6 +57,24 @@ def test_train_then_test_as_openmmlab_users_do(tmp_path, shapes, cli, monkeypatc
     assert json.loads((tmp_path / "metrics.json").read_text()) == validated
     assert {"AP", "AP50_base", "AP50_novel"} <= validated.keys()
     assert len(list(tmp_path.glob("show/*.jpg"))) == 9
+
+
+def test_a_loader_worker_frees_none_of_the_main_process_s_garbage(tmp_path, shapes, monkeypatch):
+    class Garbage:
+        def __del__(self):
+            (tmp_path / f"freed_in_{os.getpid()}").touch()
+
+    config = jobs.read_config(write_config(tmp_path, shapes), ["train_dataloader.num_workers=1"])
+    batches = jobs.build_runner(config, tmp_path).train_dataloader.stream(0, 0, 1)
+    monkeypatch.setattr(loader, "_outlast_preemption", lambda worker: gc.collect())
+    garbage = Garbage()
+    garbage.cycle = garbage
+    gc.collect()  # it is now old, and outlives the minor collections before the fork
+    del garbage
+    with closing(batches):
+        next(batches)
+    gc.collect()
+    assert [path.name for path in tmp_path.glob("freed_in_*")] == [f"freed_in_{os.getpid()}"]
 
 
 def test_a_loss_that_stays_not_finite_stops_the_run_and_the_checkpoint_remains(tmp_path, shapes, refused):
