@@ -132,13 +132,13 @@ def rtsp_server(count, pace=iter):
 
 
 def circular_rtsp_server():
-    """Redirects to itself, and gives up after 2,000 requests."""
+    """Redirects to itself, and gives up after 20,000 requests."""
 
     class Handler(socketserver.StreamRequestHandler):
         def handle(self):
             with suppress(ConnectionError):
                 self.server.requests.append(b"".join(itertools.takewhile(bytes.strip, self.rfile)))
-                status = "302 Moved" if len(self.server.requests) < 2000 else "404 Not Found"
+                status = "302 Moved" if len(self.server.requests) < 20_000 else "404 Not Found"
                 self.wfile.write(f"RTSP/1.0 {status}\r\nLocation: rtsp://{self.server.host}/a\r\n\r\n".encode())
 
     return _serving(Handler)

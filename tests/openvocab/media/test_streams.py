@@ -142,8 +142,9 @@ def test_no_other_address_is_opened(kind):
 
 def test_a_circle_of_rtsp_redirects_ends(monkeypatch):
     monkeypatch.setattr(streams, "_SECONDS_TO_OPEN_RTSP", 0.2)
-    with circular_rtsp_server() as server, pytest.raises(UnreadableImage, match="sent nothing"):
-        list(source_at(f"rtsp://{server.host}/a").frames())
+    with circular_rtsp_server() as server, pytest.raises(UnreadableImage, match=r"sent nothing|Invalid data"):
+        list(source_at(f"rtsp://{server.host}/a").frames())  # stopped within a reply, FFmpeg calls that invalid
+    assert 1 < len(server.requests) < 20_000
 
 
 @pytest.fixture
