@@ -66,7 +66,7 @@ def ids_of_shapes(lines, truth):
     return ids
 
 
-def identities(folder, model, seeds):
+def identities(folder, model, seeds, rounds):
     predictor = Detector(model, sorted(set(NAMES)), size=SIDE).predictor
     kept, total = Counter(), len(seeds) * len(NAMES)
     for seed in seeds:
@@ -80,22 +80,30 @@ def identities(folder, model, seeds):
             print(f"Video {seed}, every {every}: frames by id {[dict(each) for each in ids]}")
     for every, count in kept.items():
         print(f"With --every {every}, {count} of {total} shapes keep one id of their own (target: all)")
+    print("On the last of these videos:")
+    time_tracking(predictor, folder / "shapes.mp4", rounds)
 
 
 def cost(folder, length, rounds):
-    """v2-S at 640 on 720p, with 20 detections a frame."""
+    """v2-S at 640 on 720p, with 20 detections a frame. Its weights are random, so tracks start and end all the time."""
     model, scene = folder / "model.safetensors", cv2.GaussianBlur(rivals.scene(1280, 720), (0, 0), 1)
     rivals.save_ours(model, "s", rivals.PROMPTS[:80], scene, passing=200)
     write_video(folder / "a.mp4", [np.roll(scene, 2 * at, 1) for at in range(length)])
-    predictor, cpu_times = Detector(model, max_detections=20).predictor, {False: [], True: []}
+    print("With v2-S and random weights:")
+    time_tracking(Detector(model, max_detections=20).predictor, folder / "a.mp4", rounds)
+
+
+def time_tracking(predictor, video, rounds):
+    out, cpu_times = video.with_suffix(".jsonl"), {False: [], True: []}
 
     def run(track):
         started = time.process_time()
-        predict(predictor, [Source(str(folder / "a.mp4"))], folder / "a.jsonl", None, track=track)
+        predict(predictor, [Source(str(video))], out, None, track=track)
         cpu_times[track].append(time.process_time() - started)
 
     times = median_times({track: partial(run, track) for track in cpu_times}, rounds, warm_up=1)
-    found = [len(json.loads(line)["detections"]) for line in (folder / "a.jsonl").read_text().splitlines()]
+    found = [len(json.loads(line)["detections"]) for line in out.read_text().splitlines()]
+    length = len(found)
     print(f"{np.mean(found):.1f} detections a frame")
     cpu_medians = {track: np.median(values[1:]) for track, values in cpu_times.items()}
     for clock, seconds in (("the clock", times), ("CPU time", cpu_medians)):
@@ -115,7 +123,7 @@ def main():
     describe_machine()
     with tempfile.TemporaryDirectory() as folder:
         if options.model:
-            identities(Path(folder), options.model, options.seeds)
+            identities(Path(folder), options.model, options.seeds, options.rounds)
         if options.frames:
             cost(Path(folder), options.frames, options.rounds)
 

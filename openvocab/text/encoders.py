@@ -179,7 +179,11 @@ class TextEncoder(nn.Module):
         if not self.frozen:
             self._training_prompts.value = prompts
             return
-        cache, encode = EmbeddingCache(self.identity), partial(self.encode, device=device)
+        cache = EmbeddingCache(self.identity)
+
+        def encode(missing: list[str]) -> np.ndarray:
+            return self.encode(missing, device)
+
         table = embed_unless_stored(prompts, self.stored_embeddings(), lambda some: cache.table(some, self.dim, encode))
         self._training_table.value, self._named_tower.value = table, None
 
